@@ -1,0 +1,90 @@
+"""What is compared with what, and the targets."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+import contenders
+import inputs
+from engines import CORES
+from measure import MIB, Sample
+from options import Options
+
+SHARDMILL = "Shardmill"
+RECORDS = 20_000_000
+SMALL_RECORDS = 10
+DICTIONARY_COPIES = 25
+MEMORY_MIB = 512
+
+Contender = Callable[[Path, Path], Sample]
+
+
+@dataclass(frozen=True)
+class Case:
+    name: str
+    source: Path
+    ours: Contender
+    peers: dict[str, Contender]
+    # The least that the fastest of `rivals` may take, as a multiple of Shardmill's time.
+    speedup_min: float | None = None
+    # By default, every peer.
+    rivals: tuple[str, ...] = ()
+    peak_rss_bytes_max: float | None = None
+    cpu_seconds_per_gib_max: float | None = None
+    output_is_input: bool = False
+
+
+def define(name: str, options: Options, shardmill: Path, bare_chain: Callable[[], Path]) -> Case:
+    """Makes the case's input too. `bare_chain` builds that program, which most cases do not need."""
+    records = partial(inputs.records, options.dir, round(RECORDS * options.scale))
+    text = partial(inputs.text, options.dir, DICTIONARY_COPIES * options.scale)
+
+    def embedded(job: str, memory: str | None = None) -> Contender:
+        return partial(contenders.embedded, shardmill, job, memory)
+
+    def engine(job: str, memory: str | None = None) -> Contender:
+        return partial(contenders.engine, job, memory)
+
+    match name:
+        case "sort":
+            peers = {"DuckDB": engine("duckdb-sort"), "Polars": engine("polars-sort")}
+            return Case(name, records(), embedded("sort"), peers, speedup_min=2)
+        case "sort-memory":
+            memory = f"{MEMORY_MIB}MiB"
+            peers = {"DuckDB": engine("duckdb-sort", memory)}
+            peak = 1.2 * MEMORY_MIB * MIB
+            return Case(name, records(), embedded("sort", memory), peers, speedup_min=2, peak_rss_bytes_max=peak)
+        case "wordcount":
+            return Case(name, text(), embedded("wordcount"), {"DuckDB": engine("duckdb-wordcount")}, speedup_min=2)
+        case "sort-cluster":
+            peers = {f"Spark local[{CORES}]": engine("spark-sort")}
+            return Case(name, records(), partial(contenders.cluster_sort, shardmill), peers, speedup_min=4)
+        case "put":
+            chain = partial(contenders.bare_chain, bare_chain())
+            peers = {
+                "fio": contenders.fio_write,
+                "bare chain, glommio": partial(chain, "glommio"),
+                "bare chain, monoio": partial(chain, "monoio"),
+            }
+            return Case(
+                name,
+                records(),
+                partial(contenders.put, shardmill),
+                peers,
+                speedup_min=0.85,
+                rivals=("fio",),
+                cpu_seconds_per_gib_max=3,
+                output_is_input=True,
+            )
+        case "cat":
+            ours = partial(contenders.cat, shardmill)
+            return Case(name, records(), ours, {"fio": contenders.fio_read}, speedup_min=0.85, output_is_input=True)
+        case "sort-small":
+            source = inputs.records(options.dir, SMALL_RECORDS)
+            peers = {"DuckDB CLI": contenders.small_duckdb_sort}
+            return Case(name, source, partial(contenders.small_sort, shardmill), peers, speedup_min=1)
+        case "sort-text":
+            peers = {"GNU sort": contenders.gnu_sort, "DuckDB": engine("duckdb-sort")}
+            return Case(name, text(), embedded("sort"), peers)
+    raise ValueError(f"no case is named {name}")

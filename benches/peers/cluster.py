@@ -1,0 +1,85 @@
+"""A three-node Shardmill cluster on loopback that lasts for one run."""
+
+import hashlib
+import subprocess
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+
+import measure
+from measure import Command, Sample
+
+START_SECONDS_MAX = 60
+STOP_SECONDS_MAX = 30
+
+
+@dataclass(frozen=True)
+class Cluster:
+    shardmill: Path
+    file: Path
+    up: psutil.Process
+
+    def run(self, *arguments: str | Path) -> Sample:
+        """Times a client, its output going to /dev/null. The CPU time covers the cluster's processes too."""
+        before = self._cpu_seconds()
+        client, _ = measure.run(self._command(*arguments), discard_output=True)
+        assert client.cpu_seconds is not None
+        return Sample(client.seconds, client.cpu_seconds + self._cpu_seconds() - before)
+
+    def digest(self, path: str) -> str:
+        command = self._command("fs", "cat", path)
+        total = hashlib.sha256()
+        with subprocess.Popen(command, stdout=subprocess.PIPE) as client:
+            assert client.stdout is not None
+            while chunk := client.stdout.read(measure.MIB):
+                total.update(chunk)
+        if client.returncode != 0:
+            raise measure.failure(command, f"ended with status {client.returncode}", b"")
+        return total.hexdigest()
+
+    def _command(self, *arguments: str | Path) -> Command:
+        return [self.shardmill, *arguments, "--cluster", self.file]
+
+    def _cpu_seconds(self) -> float:
+        total = 0.0
+        for process in [self.up, *self.up.children(recursive=True)]:
+            # A process that has ended is counted among its parent's children.
+            with suppress(psutil.NoSuchProcess):
+                times = process.cpu_times()
+                total += times.user + times.system + times.children_user + times.children_system
+        return total
+
+
+@contextmanager
+def start(shardmill: Path, scratch: Path) -> Iterator[Cluster]:
+    """A new cluster for every run, so that none overwrites used space and no idle node runs beside a peer."""
+    file, log = scratch / "cluster/cluster.toml", scratch / "cluster.log"
+    command: Command = [shardmill, "up", "--nodes", "3", "--dir", file.parent]
+    with log.open("wb") as output:
+        up = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
+    try:
+        deadline = time.monotonic() + START_SECONDS_MAX
+        while not file.exists():
+            if up.poll() is not None or time.monotonic() > deadline:
+                raise measure.failure(command, "did not become ready", log.read_bytes())
+            time.sleep(0.05)
+        yield Cluster(shardmill, file, psutil.Process(up.pid))
+    finally:
+        _stop(up)
+
+
+def _stop(up: subprocess.Popen[bytes]) -> None:
+    if up.poll() is not None:
+        return
+    processes = [parent := psutil.Process(up.pid), *parent.children(recursive=True)]
+    up.terminate()
+    with suppress(subprocess.TimeoutExpired):
+        up.wait(STOP_SECONDS_MAX)
+    for process in processes:
+        with suppress(psutil.NoSuchProcess):
+            process.kill()
+    up.wait()

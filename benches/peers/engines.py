@@ -1,0 +1,109 @@
+"""Runs one peer's job and prints its seconds: the job and the sync of its output, without any start-up.
+
+Usage: engines.py JOB INPUT OUTPUT TEMP_DIR [MEMORY]
+
+Each run has a process of its own, and imports only its engine. None listens off loopback or downloads anything.
+"""
+
+import os
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import measure
+
+CORES = len(os.sched_getaffinity(0))
+
+Job = Callable[[], object]
+
+
+def duckdb_sort(source: Path, output: Path) -> str:
+    # An empty line is read as NULL.
+    return _copy(f"FROM {_lines(source)} ORDER BY line NULLS FIRST", output, delimiter="\x01")
+
+
+def duckdb_wordcount(source: Path, output: Path) -> str:
+    # Spaces and newlines are the dictionary's only white space, which spares DuckDB a regular expression.
+    words = f"SELECT unnest(string_split(line, ' ')) AS word FROM {_lines(source)}"
+    counts = f"SELECT word, count(*) FROM ({words}) WHERE word <> '' GROUP BY word ORDER BY word"
+    return _copy(counts, output, delimiter="\t")
+
+
+def _lines(source: Path) -> str:
+    dialect = "header=false, auto_detect=false, delim='\x01', quote='', escape=''"
+    return f"read_csv({_literal(source)}, columns={{'line': 'VARCHAR'}}, {dialect})"
+
+
+def _copy(query: str, output: Path, delimiter: str) -> str:
+    dialect = f"HEADER false, DELIMITER '{delimiter}', QUOTE '', ESCAPE ''"
+    return f"COPY ({query}) TO {_literal(output)} (FORMAT csv, {dialect})"
+
+
+def _literal(path: Path) -> str:
+    return "'" + str(path).replace("'", "''") + "'"
+
+
+@contextmanager
+def _duckdb(statement: str, temp: Path, memory: str | None) -> Iterator[Job]:
+    import duckdb
+
+    offline = {"autoinstall_known_extensions": False, "autoload_known_extensions": False}
+    with duckdb.connect(config={**offline, "temp_directory": str(temp), "threads": CORES}) as database:
+        database.execute("SET enable_progress_bar = false")
+        if memory:
+            database.execute(f"SET memory_limit = '{memory}'")
+        yield lambda: database.execute(statement)
+
+
+@contextmanager
+def _polars_sort(source: Path, output: Path) -> Iterator[Job]:
+    import polars
+
+    lines = polars.scan_csv(source, has_header=False, schema={"line": polars.String}, quote_char=None)
+    yield lambda: lines.sort("line").sink_csv(output, include_header=False, quote_style="never")
+
+
+@contextmanager
+def _spark_sort(source: Path, output: Path, temp: Path) -> Iterator[Job]:
+    from pyspark.sql import SparkSession
+
+    os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, AWS_EC2_METADATA_DISABLED="true")
+    # Another Spark on this machine must not replace the pinned one.
+    os.environ.pop("SPARK_HOME", None)
+    builder = SparkSession.builder.master(f"local[{CORES}]").config(
+        map={
+            "spark.driver.host": "127.0.0.1",
+            "spark.driver.bindAddress": "127.0.0.1",
+            "spark.driver.memory": "8g",
+            "spark.local.dir": str(temp),
+            "spark.ui.enabled": "false",
+            "spark.ui.showConsoleProgress": "false",
+        }
+    )
+    with builder.getOrCreate() as spark:
+        # Spark loads its SQL engine on first use, which is start-up too.
+        spark.range(1000).selectExpr("string(id) AS value").sort("value").write.text(str(temp / "warm-up"))
+        os.sync()
+        yield lambda: spark.read.text(str(source)).sort("value").write.text(str(output))
+
+
+def main() -> None:
+    source, output, temp = map(Path, sys.argv[2:5])
+    memory = sys.argv[5] if len(sys.argv) > 5 else None
+    engines = {
+        "duckdb-sort": _duckdb(duckdb_sort(source, output), temp, memory),
+        "duckdb-wordcount": _duckdb(duckdb_wordcount(source, output), temp, memory),
+        "polars-sort": _polars_sort(source, output),
+        "spark-sort": _spark_sort(source, output, temp),
+    }
+    with engines[sys.argv[1]] as job:
+        start = time.perf_counter()
+        job()
+        measure.sync(output)
+        print(time.perf_counter() - start)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,68 @@
+"""Builds Shardmill, runs each case round by round, and checks that the outputs agree. Start it with `benches/run`."""
+
+import json
+import signal
+import subprocess
+import sys
+import tempfile
+from functools import partial
+from pathlib import Path
+
+import cases
+import measure
+import options
+import report
+from cases import SHARDMILL, Case
+from measure import BenchmarkError, Sample
+
+
+def build(program: str, *selection: str) -> Path:
+    subprocess.run(["cargo", "build", "--release", *selection], cwd=options.ROOT, stdout=sys.stderr, check=True)
+    metadata = subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=options.ROOT)
+    return Path(json.loads(metadata)["target_directory"], "release", program)
+
+
+def run_case(case: Case, runs: int, directory: Path) -> dict[str, list[Sample]]:
+    programs = {SHARDMILL: case.ours, **case.peers}
+    names = list(programs)
+    samples: dict[str, list[Sample]] = {name: [] for name in names}
+    digests = {"the input": measure.digest(case.source)} if case.output_is_input else {}
+    for index in range(runs):
+        # The order rotates, so that no program always runs first.
+        first = index % len(names)
+        for name in names[first:] + names[:first]:
+            with tempfile.TemporaryDirectory(prefix="run-", dir=directory) as scratch:
+                sample = programs[name](case.source, Path(scratch))
+            label = f"{name}, round {index + 1}"
+            print(f"{case.name}: {label}: {sample.seconds:.3f} s", file=sys.stderr)
+            samples[name].append(sample)
+            if sample.digest is not None:
+                digests[label] = sample.digest
+            if len(set(digests.values())) > 1:
+                listing = "".join(f"\n  {digest}  {owner}" for owner, digest in digests.items())
+                raise BenchmarkError(f"{case.name}: OUTPUTS DIFFER for {case.source}. Their SHA-256:{listing}")
+    return samples
+
+
+def main() -> None:
+    chosen = options.parse()
+    chosen.dir.mkdir(parents=True, exist_ok=True)
+    shardmill = chosen.shardmill or build("shardmill")
+    build_chain = partial(build, "shardmill-bare-chain", "-p", "shardmill-bare-chain")
+    # Every build and input comes first, so that none of them fails after minutes of timing.
+    defined = [
+        cases.define(name, chosen, shardmill, lambda: chosen.bare_chain or build_chain()) for name in chosen.cases
+    ]
+    results = [report.summarize(case, run_case(case, chosen.runs, chosen.dir)) for case in defined]
+    print((report.as_json if chosen.json else report.as_markdown)(results, chosen))
+
+
+if __name__ == "__main__":
+    # Unwinding stops the cluster and removes the outputs.
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        main()
+    except (BenchmarkError, OSError, subprocess.CalledProcessError) as error:
+        sys.exit(f"benches/run: {error}")
+    except KeyboardInterrupt:
+        sys.exit(128 + signal.SIGINT)

@@ -1,0 +1,96 @@
+"""Times one run, from a quiet disk to a durable output."""
+
+import hashlib
+import os
+import shlex
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+MIB = 2**20
+GIB = 2**30
+SETTLE_SECONDS_PER_GIB = 1.5
+
+Command = Sequence[str | Path]
+
+
+class BenchmarkError(Exception):
+    """A run failed or gave a wrong answer, so no figure can be trusted."""
+
+
+@dataclass(frozen=True)
+class Sample:
+    seconds: float
+    cpu_seconds: float | None = None
+    peak_rss_bytes: int | None = None
+    # The output's SHA-256, where it can be compared with another's.
+    digest: str | None = None
+
+
+def run(command: Command, *, discard_output: bool = False) -> tuple[Sample, str]:
+    """Times a whole process, and returns what it printed."""
+    # Files, unlike pipes, need no reader during the timed span.
+    with tempfile.TemporaryFile() as output, tempfile.TemporaryFile() as errors:
+        stdout = subprocess.DEVNULL if discard_output else output.fileno()
+        _forget_own_peak_rss()
+        start = time.perf_counter()
+        with subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=stdout, stderr=errors) as process:
+            try:
+                _, status, usage = os.wait4(process.pid, 0)
+            except BaseException:
+                process.terminate()
+                raise
+            seconds = time.perf_counter() - start
+            process.returncode = os.waitstatus_to_exitcode(status)
+        if process.returncode != 0:
+            errors.seek(0)
+            raise failure(command, f"ended with status {process.returncode}", errors.read())
+        output.seek(0)
+        return Sample(seconds, usage.ru_utime + usage.ru_stime, usage.ru_maxrss * 1024), output.read().decode()
+
+
+def _forget_own_peak_rss() -> None:
+    """A child's peak RSS starts from its parent's, and making the inputs raised ours."""
+    Path("/proc/self/clear_refs").write_text("5")
+
+
+def failure(command: Command, problem: str, log: bytes) -> BenchmarkError:
+    tail = "\n".join(log.decode(errors="replace").splitlines()[-20:])
+    return BenchmarkError(f"`{shlex.join(map(str, command))}` {problem}\n{tail}".rstrip())
+
+
+def settle(source: Path) -> None:
+    """Brings the input into the page cache, and lets the disk finish earlier writes and discards."""
+    buffer = bytearray(MIB)
+    with source.open("rb", buffering=0) as file:
+        while file.readinto(buffer):
+            pass
+    os.sync()
+    time.sleep(SETTLE_SECONDS_PER_GIB * source.stat().st_size / GIB)
+
+
+def sync(output: Path) -> float:
+    """Makes a peer's output and its name durable, as Shardmill does for its own. Returns the seconds it took."""
+    start = time.perf_counter()
+    for path in dict.fromkeys([*_parts(output), output, output.parent]):
+        descriptor = os.open(path, os.O_RDONLY)
+        os.fsync(descriptor)
+        os.close(descriptor)
+    return time.perf_counter() - start
+
+
+def digest(output: Path) -> str:
+    total = hashlib.sha256()
+    for path in _parts(output):
+        with path.open("rb") as file:
+            while chunk := file.read(MIB):
+                total.update(chunk)
+    return total.hexdigest()
+
+
+def _parts(output: Path) -> list[Path]:
+    """A file itself, or the part files in one of Spark's directories, in order."""
+    return sorted(output.glob("part-*")) if output.is_dir() else [output]

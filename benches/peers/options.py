@@ -1,0 +1,77 @@
+"""The command line. It needs only the standard library, so that `--help` works before the peers are installed."""
+
+import argparse
+import math
+from dataclasses import dataclass
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[2]
+
+CASES = {
+    "sort": "sort 2 GB of records, embedded, against DuckDB and Polars",
+    "sort-memory": "the same in 512 MiB, against DuckDB",
+    "wordcount": "count the words in 1 GB of text, embedded, against DuckDB",
+    "sort-cluster": "sort 2 GB on three node processes, against Spark",
+    "put": "put 2 GB with three replicas, against fio and the bare chains",
+    "cat": "read 2 GB from three node processes, against fio",
+    "sort-small": "sort 1 KB, whole process, against DuckDB's CLI",
+    "sort-text": "sort 1 GB of text, embedded, against GNU sort and DuckDB (no target)",
+}
+
+
+@dataclass(frozen=True)
+class Options:
+    cases: list[str]
+    runs: int
+    scale: float
+    dir: Path
+    shardmill: Path | None
+    bare_chain: Path | None
+    json: bool
+
+
+def parse() -> Options:
+    parser = argparse.ArgumentParser(
+        prog="benches/run",
+        description="Runs Shardmill and its peers in turn on the same input, checks that their outputs agree,\n"
+        "and prints the ratios. A failed run or a wrong output is an error; a missed target is not.",
+        epilog="cases:\n" + "\n".join(f"  {name:14}{summary}" for name, summary in CASES.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    add = parser.add_argument
+    add("cases", nargs="*", metavar="CASE", help="what to run (default: all)")
+    add("--runs", type=int, default=3, metavar="N", help="rounds per case (default: 3)")
+    add("--scale", type=float, default=1.0, metavar="F", help="multiply the large inputs' sizes, as in 0.05")
+    add(
+        "--dir",
+        type=_absolute,
+        default=ROOT / "target/peers/data",
+        help="for inputs and outputs, on the disk to measure; needs about 15 GB (default: target/peers/data)",
+    )
+    add("--shardmill", type=_program, metavar="PATH", help="use this binary instead of building one")
+    add("--bare-chain", type=_program, metavar="PATH", help="the same for shardmill-bare-chain")
+    add("--json", action="store_true", help="print JSON, with every sample, instead of Markdown")
+    arguments = parser.parse_intermixed_args()
+
+    if unknown := [name for name in arguments.cases if name not in CASES]:
+        parser.error(f"no case is named {unknown[0]}; choose from {', '.join(CASES)}")
+    if arguments.runs < 1:
+        parser.error("--runs must be at least 1")
+    if not 0.001 <= arguments.scale < math.inf:
+        parser.error("--scale must be at least 0.001")
+    arguments.cases = list(dict.fromkeys(arguments.cases or CASES))
+    return Options(**vars(arguments))
+
+
+def _absolute(text: str) -> Path:
+    return Path(text).resolve()
+
+
+def _program(text: str) -> Path:
+    if not Path(text).is_file():
+        raise argparse.ArgumentTypeError(f"{text} is not a file")
+    return _absolute(text)
+
+
+if __name__ == "__main__":
+    parse()

@@ -1,0 +1,132 @@
+"""Turns samples into medians, ratios and verdicts, as Markdown or JSON."""
+
+import json
+import platform
+import statistics
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
+
+import psutil
+
+from cases import SHARDMILL, Case
+from engines import CORES
+from measure import GIB, MIB, Sample
+from options import Options
+
+
+@dataclass(frozen=True)
+class Figures:
+    """One program in one case. Peak RSS is the highest of all runs; the rest are medians."""
+
+    seconds: float
+    input_mib_per_second: float
+    # This program's time over Shardmill's: above 1, Shardmill is faster.
+    shardmill_speedup: float
+    cpu_seconds_per_gib: float | None
+    peak_rss_mib: float | None
+    samples: list[Sample]
+
+
+@dataclass(frozen=True)
+class Target:
+    measure: str
+    value: float
+    bound: str
+    limit: float
+    met: bool
+
+
+@dataclass(frozen=True)
+class Result:
+    case: str
+    input_bytes: int
+    programs: dict[str, Figures]
+    targets: list[Target]
+
+
+def summarize(case: Case, samples: dict[str, list[Sample]]) -> Result:
+    size = case.source.stat().st_size
+    ours = statistics.median(sample.seconds for sample in samples[SHARDMILL])
+    programs = {}
+    for name, runs in samples.items():
+        seconds = statistics.median(sample.seconds for sample in runs)
+        cpu = [sample.cpu_seconds * GIB / size for sample in runs if sample.cpu_seconds is not None]
+        peak = max((sample.peak_rss_bytes / MIB for sample in runs if sample.peak_rss_bytes), default=None)
+        cpu_median = statistics.median(cpu) if cpu else None
+        programs[name] = Figures(seconds, size / MIB / seconds, seconds / ours, cpu_median, peak, runs)
+    return Result(case.name, size, programs, list(_targets(case, programs)))
+
+
+def _targets(case: Case, programs: dict[str, Figures]) -> Iterator[Target]:
+    if case.speedup_min is not None:
+        rival = min(case.rivals or case.peers, key=lambda name: programs[name].seconds)
+        speedup = programs[rival].shardmill_speedup
+        yield Target(f"speed-up over {rival}", speedup, "at least", case.speedup_min, speedup >= case.speedup_min)
+    if case.peak_rss_bytes_max is not None:
+        yield _at_most("peak RSS, MiB", programs[SHARDMILL].peak_rss_mib, case.peak_rss_bytes_max / MIB)
+    if case.cpu_seconds_per_gib_max is not None:
+        yield _at_most("CPU s per GiB", programs[SHARDMILL].cpu_seconds_per_gib, case.cpu_seconds_per_gib_max)
+
+
+def _at_most(measure: str, value: float | None, limit: float) -> Target:
+    assert value is not None, f"{measure} has a target but was not measured"
+    return Target(measure, value, "at most", limit, value <= limit)
+
+
+def as_json(results: list[Result], options: Options) -> str:
+    setting = {"runs": options.runs, "scale": options.scale, "machine": _machine(), "peers": _versions()}
+    return json.dumps({**setting, "cases": [asdict(result) for result in results]}, indent=2)
+
+
+def as_markdown(results: list[Result], options: Options) -> str:
+    versions = ", ".join(f"{name} {number}" for name, number in _versions().items())
+    setting = f"{_machine()}; {versions}. Runs of each: {options.runs}. All outputs agree."
+    if options.scale != 1:
+        setting += f" Inputs are scaled by {options.scale:g}, but the targets are meant for full size."
+
+    figures = _table(
+        ["Case", "Program", "Median (min-max)", "Input MiB/s", "Shardmill's speed-up", "CPU s/GiB", "Peak RSS, MiB"],
+        (
+            [result.case, name, *_cells(name, figures)]
+            for result in results
+            for name, figures in result.programs.items()
+        ),
+    )
+    verdicts = [
+        [result.case, each.measure, f"{each.value:.2f}", f"{each.bound} {each.limit:g}", _verdict(each)]
+        for result in results
+        for each in result.targets
+    ]
+    targets = [_table(["Case", "Measure", "Result", "Target", "Verdict"], verdicts)] if verdicts else []
+    return "\n\n".join([setting, figures, *targets])
+
+
+def _cells(name: str, figures: Figures) -> list[str]:
+    factor, unit = (1000, "ms") if figures.seconds < 0.1 else (1, "s")
+    times = [sample.seconds * factor for sample in figures.samples]
+    # Per-byte figures say nothing about an input so small that start-up is all of its cost.
+    rate = f"{figures.input_mib_per_second:.0f}" if figures.input_mib_per_second >= 1 else ""
+    return [
+        f"{figures.seconds * factor:.2f} {unit} ({min(times):.2f}-{max(times):.2f})",
+        rate,
+        "" if name == SHARDMILL else f"{figures.shardmill_speedup:.2f}x",
+        "" if figures.cpu_seconds_per_gib is None else f"{figures.cpu_seconds_per_gib:.2f}",
+        "" if figures.peak_rss_mib is None else f"{figures.peak_rss_mib:.0f}",
+    ]
+
+
+def _verdict(target: Target) -> str:
+    return "met" if target.met else "**missed**"
+
+
+def _table(header: list[str], rows: Iterable[list[str]]) -> str:
+    return "\n".join(f"| {' | '.join(cells)} |" for cells in [header, ["---"] * len(header), *rows])
+
+
+def _machine() -> str:
+    return f"{CORES} cores, {psutil.virtual_memory().total / GIB:.0f} GiB, Linux {platform.release()}"
+
+
+def _versions() -> dict[str, str]:
+    return {"DuckDB": version("duckdb"), "Polars": version("polars"), "Spark": version("pyspark")}
