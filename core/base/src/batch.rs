@@ -1,0 +1,82 @@
+//! Shuffle batches: the records that one map attempt sends to one partition at one time.
+
+use crate::{ErrorKind, Result};
+use bytes::Bytes;
+use zerocopy::little_endian::{U16, U32};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+#[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Header {
+    /// Covers the rest of the header, then the records.
+    pub crc: U32,
+    pub length: U32,
+    pub records: U32,
+    pub partition: U32,
+    pub map: U32,
+    pub attempt: U32,
+    /// Counts the attempt's pushes to one shard.
+    pub sequence: U32,
+    /// Rises when a writer moves the partition to another shard.
+    pub epoch: U16,
+    /// Zero means that the records are not compressed. No other value is defined.
+    pub codec: U16,
+}
+
+pub const HEADER_BYTES: usize = size_of::<Header>();
+
+fn checksum(batch: &[u8]) -> u32 {
+    crc32fast::hash(&batch[size_of::<U32>()..])
+}
+
+impl Header {
+    /// The header at the start of `bytes`, if they are long enough.
+    pub fn peek(bytes: &[u8]) -> Option<Self> {
+        Self::read_from_prefix(bytes).ok().map(|(header, _)| header)
+    }
+
+    /// The whole batch, header included.
+    pub fn batch_bytes(&self) -> usize {
+        HEADER_BYTES + self.length.get() as usize
+    }
+
+    /// Writes the header, with its checksum, in front of the records in `batch`.
+    pub fn stamp(&mut self, batch: &mut [u8]) {
+        batch[..HEADER_BYTES].copy_from_slice(self.as_bytes());
+        self.crc = checksum(batch).into();
+        batch[..size_of::<U32>()].copy_from_slice(self.crc.as_bytes());
+    }
+}
+
+/// Takes the first batch off `bytes`, and checks it.
+pub fn take(bytes: &mut Bytes) -> Result<(Header, Bytes)> {
+    let header = Header::peek(bytes)
+        .filter(|header| bytes.get(..header.batch_bytes()).is_some_and(|batch| checksum(batch) == header.crc.get()))
+        .ok_or_else(|| ErrorKind::Corrupt.because("a shuffle batch fails its checksum"))?;
+    if header.codec != 0 {
+        return Err(ErrorKind::Invalid.because(format!("a shuffle batch uses the unknown codec {}", header.codec)));
+    }
+    Ok((header, bytes.split_to(header.batch_bytes())))
+}
+
+/// Sums over a set of batches, in any order. Equal totals show that none is missing, repeated or swapped.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Totals {
+    pub records: u64,
+    pub bytes: u64,
+    pub digest: u64,
+}
+
+impl Totals {
+    pub fn add(&mut self, batch: &Header) {
+        self.records += u64::from(batch.records.get());
+        self.bytes += u64::from(batch.length.get());
+        self.digest = self.digest.wrapping_add(batch.crc.get().into());
+    }
+
+    pub fn remove(&mut self, batch: &Header) {
+        self.records = self.records.wrapping_sub(batch.records.get().into());
+        self.bytes = self.bytes.wrapping_sub(batch.length.get().into());
+        self.digest = self.digest.wrapping_sub(batch.crc.get().into());
+    }
+}

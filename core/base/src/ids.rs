@@ -1,0 +1,58 @@
+//! The names of leases, nodes and blocks.
+
+use serde::{Deserialize, Serialize};
+use std::fmt;
+
+/// Names one grant of a lease, and is its fencing token. Sessions, open files and jobs are all leases.
+///
+/// Tokens only rise: the cluster's incarnation is in the top 16 bits, and a counter in the rest.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Token(pub u64);
+
+impl Token {
+    const COUNTER_BITS: u32 = 48;
+
+    /// The token just below the first that `incarnation` grants.
+    pub fn floor(incarnation: u16) -> Self {
+        Self(u64::from(incarnation) << Self::COUNTER_BITS)
+    }
+
+    pub fn incarnation(self) -> u16 {
+        (self.0 >> Self::COUNTER_BITS) as u16
+    }
+}
+
+impl fmt::Display for Token {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}.{}", self.incarnation(), self.0 - Self::floor(self.incarnation()).0)
+    }
+}
+
+/// Chosen at random when a data directory is first used, and kept in it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct NodeId(pub u64);
+
+impl fmt::Display for NodeId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{:016x}", self.0)
+    }
+}
+
+/// A block carries the lease that it was written under, so allocating one needs no Raft entry:
+/// it is garbage once that lease has ended and nothing refers to it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct BlockId {
+    pub owner: Token,
+    pub serial: u64,
+}
+
+impl fmt::Display for BlockId {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{}-{:x}", self.owner, self.serial)
+    }
+}
+
+/// The file that holds part `index` of a job's output. Names sort in the order of the parts.
+pub fn part_name(index: u32) -> String {
+    format!("part-{index:05}")
+}

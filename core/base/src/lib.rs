@@ -1,0 +1,14 @@
+//! What every part of Shardmill shares: ids, limits, errors, packets, budgets and pooled buffers.
+
+pub mod batch;
+mod budget;
+pub mod buffer;
+mod error;
+mod ids;
+pub mod limits;
+pub mod packet;
+
+pub use budget::{Budget, Permit};
+pub use buffer::Buffer;
+pub use error::{Context, Error, ErrorKind, Result};
+pub use ids::{BlockId, NodeId, Token, part_name};

@@ -1,0 +1,42 @@
+//! Every size and time limit that more than one crate relies on.
+
+use std::time::Duration;
+
+pub const KIB: usize = 1 << 10;
+pub const MIB: usize = 1 << 20;
+pub const GIB: usize = 1 << 30;
+
+/// Direct IO needs offsets, lengths and addresses that are multiples of this.
+pub const SECTOR_BYTES: usize = 4 * KIB;
+/// A full packet, header included.
+pub const PACKET_BYTES: usize = 64 * KIB;
+/// The packets that travel in one send, and reach the disk in one write.
+pub const PACKETS_PER_SEND: usize = 16;
+pub const SEND_BYTES: usize = PACKETS_PER_SEND * PACKET_BYTES;
+
+pub const BLOCK_BYTES_DEFAULT: u64 = 64 * MIB as u64;
+pub const BLOCK_BYTES_MIN: u64 = 64 * KIB as u64;
+pub const BLOCK_BYTES_MAX: u64 = GIB as u64;
+pub const REPLICAS_DEFAULT: u8 = 3;
+pub const REPLICAS_MAX: u8 = 16;
+
+/// The flatbuffer part of a call or reply.
+pub const MESSAGE_BYTES_MAX: usize = 256 * MIB;
+/// The bulk part of a call or reply. It must hold the longest record with the chunk around it.
+pub const PAYLOAD_BYTES_MAX: usize = GIB + 64 * MIB;
+pub const RECORD_BYTES_MAX: usize = GIB;
+pub const PARTITIONS_MAX: u32 = 100_000;
+
+pub const PATH_BYTES_MAX: usize = 4096;
+pub const NAME_BYTES_MAX: usize = 255;
+/// Deep trees are encoded and dropped by recursion.
+pub const PATH_DEPTH_MAX: usize = 128;
+
+/// How long a call may wait for its reply, unless it says otherwise.
+pub const CALL_DEADLINE: Duration = Duration::from_secs(30);
+pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
+/// How long a session outlives its last renewal.
+pub const SESSION_TERM: Duration = Duration::from_secs(15);
+
+const _: () = assert!(PACKET_BYTES.is_multiple_of(SECTOR_BYTES));
+const _: () = assert!(RECORD_BYTES_MAX < PAYLOAD_BYTES_MAX && PAYLOAD_BYTES_MAX < u32::MAX as usize);

@@ -1,0 +1,156 @@
+//! Packets: how a block's bytes are framed, on the wire and on disk alike.
+
+use crate::limits::PACKET_BYTES;
+use crate::{BlockId, ErrorKind, Result};
+use bytes::Bytes;
+use std::ops::Range;
+use zerocopy::little_endian::{U32, U64};
+use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned, PartialEq)]
+#[repr(C)]
+pub struct Header {
+    /// Covers the rest of the header, then the data.
+    crc: U32,
+    length: U32,
+    owner: U64,
+    serial: U64,
+    offset: U64,
+}
+
+pub const HEADER_BYTES: usize = size_of::<Header>();
+/// The data in every packet but a block's last.
+pub const DATA_BYTES: usize = PACKET_BYTES - HEADER_BYTES;
+
+impl Header {
+    /// The header for the data at `offset` of `block`, which may lie in several pieces.
+    pub fn new(block: BlockId, offset: u64, data: &[impl AsRef<[u8]>]) -> Self {
+        let length: usize = data.iter().map(|piece| piece.as_ref().len()).sum();
+        let mut header = Self {
+            crc: 0.into(),
+            length: (length as u32).into(),
+            owner: block.owner.0.into(),
+            serial: block.serial.into(),
+            offset: offset.into(),
+        };
+        let mut crc = crc32fast::Hasher::new();
+        crc.update(&header.as_bytes()[size_of::<U32>()..]);
+        data.iter().for_each(|piece| crc.update(piece.as_ref()));
+        header.crc = crc.finalize().into();
+        header
+    }
+}
+
+/// The bytes that `length` bytes of data take as packets.
+pub fn framed_length(length: u64) -> u64 {
+    length + length.div_ceil(DATA_BYTES as u64) * HEADER_BYTES as u64
+}
+
+/// The data in `framed` bytes of packets.
+pub fn data_length(framed: usize) -> usize {
+    framed.saturating_sub(framed.div_ceil(PACKET_BYTES) * HEADER_BYTES)
+}
+
+/// Where byte `offset` of a block's data lies among its packets.
+pub fn framed_position(offset: u64) -> u64 {
+    offset + (offset / DATA_BYTES as u64 + 1) * HEADER_BYTES as u64
+}
+
+/// Where the packet that holds byte `offset` starts, in the block's data.
+pub fn floor(offset: u64) -> u64 {
+    offset - offset % DATA_BYTES as u64
+}
+
+/// Fills in the headers of `packets`, whose data is in place and starts at `offset` of `block`.
+pub fn stamp(packets: &mut [u8], block: BlockId, offset: u64) {
+    for (packet, offset) in packets.chunks_mut(PACKET_BYTES).zip((offset..).step_by(DATA_BYTES)) {
+        let (header, data) = packet.split_at_mut(HEADER_BYTES);
+        header.copy_from_slice(Header::new(block, offset, &[data]).as_bytes());
+    }
+}
+
+/// Frames `data` as a whole block without copying it: headers and slices of the data, in turn.
+pub fn interleave(block: BlockId, data: impl IntoIterator<Item = Bytes>) -> Vec<Bytes> {
+    let mut data = data.into_iter();
+    let (mut framed, mut rest) = (Vec::new(), Bytes::new());
+    for offset in (0..).step_by(DATA_BYTES) {
+        let (mut pieces, mut room) = (Vec::new(), DATA_BYTES);
+        while room > 0 {
+            if rest.is_empty() {
+                let Some(next) = data.next() else { break };
+                rest = next;
+            }
+            let length = room.min(rest.len());
+            pieces.push(rest.split_to(length));
+            room -= length;
+        }
+        if room == DATA_BYTES {
+            break;
+        }
+        framed.push(Bytes::copy_from_slice(Header::new(block, offset, &pieces).as_bytes()));
+        framed.append(&mut pieces);
+    }
+    framed
+}
+
+/// Checks that `packets` are intact and are the ones at `offset` of `block`.
+pub fn verify(packets: &[u8], block: BlockId, offset: u64) -> Result<()> {
+    for (packet, offset) in packets.chunks(PACKET_BYTES).zip((offset..).step_by(DATA_BYTES)) {
+        let intact = Header::ref_from_prefix(packet)
+            .is_ok_and(|(header, data)| !data.is_empty() && *header == Header::new(block, offset, &[data]));
+        if !intact {
+            return Err(ErrorKind::Corrupt.because(format!("block {block} fails its checksum at byte {offset}")));
+        }
+    }
+    Ok(())
+}
+
+/// Where the bytes `range` of a block's data lie among its packets, one span per packet.
+pub fn spans(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+    (floor(range.start)..range.end).step_by(DATA_BYTES).map(move |packet| {
+        let (start, end) = (packet.max(range.start), range.end.min(packet + DATA_BYTES as u64));
+        framed_position(start)..framed_position(start) + (end - start)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Token;
+
+    const BLOCK: BlockId = BlockId { owner: Token(7), serial: 9 };
+
+    fn framed(length: usize) -> (Vec<u8>, Vec<u8>) {
+        let data: Vec<u8> = (0..length).map(|i| (i % 251) as u8).collect();
+        let packets = interleave(BLOCK, data.chunks(50_001).map(Bytes::copy_from_slice)).concat();
+        (data, packets)
+    }
+
+    #[test]
+    fn both_ways_of_framing_agree_and_give_the_data_back() {
+        for length in [0, 1, DATA_BYTES - 1, DATA_BYTES, DATA_BYTES + 1, 3 * DATA_BYTES] {
+            let (data, packets) = framed(length);
+            assert_eq!(packets.len() as u64, framed_length(length as u64));
+            assert_eq!(data_length(packets.len()), length);
+            verify(&packets, BLOCK, 0).unwrap();
+            let mut stamped = packets.clone();
+            stamp(&mut stamped, BLOCK, 0);
+            assert!(stamped == packets);
+            let tail = spans(length as u64 / 2..length as u64).flat_map(|s| &packets[s.start as usize..s.end as usize]);
+            assert!(tail.eq(&data[length / 2..]));
+        }
+    }
+
+    #[test]
+    fn damaged_misplaced_and_short_packets_are_caught() {
+        let (_, packets) = framed(DATA_BYTES + 100);
+        for position in (0..HEADER_BYTES + 2).chain(PACKET_BYTES - 1..packets.len()) {
+            let mut damaged = packets.clone();
+            damaged[position] ^= 1;
+            assert!(verify(&damaged, BLOCK, 0).is_err(), "byte {position}");
+        }
+        assert!(verify(&packets, BlockId { serial: 10, ..BLOCK }, 0).is_err());
+        assert!(verify(&packets[PACKET_BYTES..], BLOCK, 0).is_err());
+        assert!(verify(&packets[..packets.len() - 1], BLOCK, 0).is_err());
+    }
+}

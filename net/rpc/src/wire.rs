@@ -1,0 +1,196 @@
+//! The messages of `schema/rpc.fbs` as owned values, and which reply answers which request.
+
+use crate::generated;
+use flatbuffers::{FlatBufferBuilder, VerifierOptions};
+use shardmill_base::batch::Totals;
+use shardmill_base::limits::MESSAGE_BYTES_MAX;
+use shardmill_base::{BlockId, Error, ErrorKind, NodeId, Result, Token};
+use std::time::{SystemTime, UNIX_EPOCH};
+
+pub use generated::Access;
+
+/// A message that asks for something.
+pub trait IsRequest: Into<Request> {
+    type Reply: TryFrom<Reply, Error = Error>;
+}
+
+macro_rules! owned {
+    ($($name:ident),*) => { pastey::paste! { $(pub use generated::[<$name T>] as $name;)* } };
+}
+
+macro_rules! requests {
+    ($($request:ident => $reply:ident),* $(,)?) => {$(
+        owned!($request);
+        impl IsRequest for $request {
+            type Reply = $reply;
+        }
+        impl From<$request> for Request {
+            fn from(request: $request) -> Self {
+                Self::$request(Box::new(request))
+            }
+        }
+    )*};
+}
+
+macro_rules! replies {
+    ($($reply:ident),*) => {$(
+        owned!($reply);
+        impl From<$reply> for Reply {
+            fn from(reply: $reply) -> Self {
+                Self::$reply(Box::new(reply))
+            }
+        }
+        impl TryFrom<Reply> for $reply {
+            type Error = Error;
+            fn try_from(reply: Reply) -> Result<Self> {
+                match reply {
+                    Reply::$reply(reply) => Ok(*reply),
+                    other => Err(ErrorKind::Other.because(format!("unexpected reply {:?}", other.reply_type()))),
+                }
+            }
+        }
+    )*};
+}
+
+owned! {
+    Request, Reply, RequestEnvelope, RequestId, Failure, BlockName, Place, Node, NodeStatus, Replica, Destination, Part,
+    Shuffle, ShuffleName, MapAttempt, Tally, PartitionTally, Cursor, Split, Stage, Plan, StageProgress, Broadcast, Task
+}
+
+replies! {
+    Done, Lease, Joined, Orders, Status, Usage, Entry, Listing, Block, Grant, Finalized, PartitionData,
+    JobRecord, JobProgress, Claim, TaskResult
+}
+
+requests! {
+    AcquireLease => Lease,
+    RenewLease => Done,
+    ReleaseLease => Done,
+    Found => Done,
+    Join => Joined,
+    Heartbeat => Orders,
+    GetStatus => Status,
+    GetUsage => Usage,
+    Stat => Entry,
+    List => Listing,
+    MakeDirectory => Done,
+    Remove => Done,
+    CheckDestination => Done,
+    CloseFile => Done,
+    AllocateBlock => Block,
+    LocateBlock => Block,
+    OpenBlock => Done,
+    WritePackets => Done,
+    SyncBlock => Done,
+    ReadPackets => Done,
+    GrantShuffle => Grant,
+    ReservePush => Done,
+    Push => Done,
+    CommitMap => Done,
+    FinalizeShuffle => Finalized,
+    ReadPartition => PartitionData,
+    DropShuffle => Done,
+    SubmitJob => Done,
+    FinishJob => Done,
+    GetJob => JobRecord,
+    WatchJob => JobProgress,
+    OfferTasks => Done,
+    ClaimTask => Claim,
+    RenewTask => Done,
+    FinishTask => Done,
+    EndJob => Done,
+    StartHost => Done,
+    RunTask => TaskResult,
+}
+
+fn verified<'a, T>(bytes: &'a [u8]) -> Result<T::Inner>
+where
+    T: flatbuffers::Follow<'a> + flatbuffers::Verifiable + 'a,
+{
+    let limits = VerifierOptions {
+        max_tables: MESSAGE_BYTES_MAX / 16,
+        max_apparent_size: 2 * MESSAGE_BYTES_MAX,
+        ..<_>::default()
+    };
+    flatbuffers::root_with_opts::<T>(&limits, bytes)
+        .map_err(|cause| ErrorKind::Invalid.because(format!("malformed message: {cause}")))
+}
+
+pub fn encode_request(envelope: &RequestEnvelope) -> Vec<u8> {
+    let mut builder = FlatBufferBuilder::with_capacity(256);
+    let root = envelope.pack(&mut builder);
+    builder.finish_minimal(root);
+    builder.finished_data().to_vec()
+}
+
+pub fn decode_request(bytes: &[u8]) -> Result<RequestEnvelope> {
+    Ok(verified::<generated::RequestEnvelope>(bytes)?.unpack())
+}
+
+pub fn encode_reply(reply: Result<Reply>) -> Vec<u8> {
+    let reply = reply.unwrap_or_else(|error| Reply::Failure(Box::new(error.into())));
+    let mut builder = FlatBufferBuilder::with_capacity(256);
+    let root = generated::ReplyEnvelopeT { reply }.pack(&mut builder);
+    builder.finish_minimal(root);
+    builder.finished_data().to_vec()
+}
+
+pub fn decode_reply(bytes: &[u8]) -> Result<Reply> {
+    match verified::<generated::ReplyEnvelope>(bytes)?.unpack().reply {
+        Reply::Failure(failure) => Err((*failure).into()),
+        reply => Ok(reply),
+    }
+}
+
+/// The answer to a request that a service does not serve, or that comes from a later release.
+pub fn unsupported(request: &Request) -> Error {
+    ErrorKind::Invalid.because(format!("the request {:?} is not served here", request.request_type()))
+}
+
+/// The wall clock, as messages carry it.
+pub fn unix_ms() -> u64 {
+    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}
+
+impl Shuffle {
+    /// The index of the shard that owns `partition`.
+    pub fn shard_of(&self, partition: u32) -> usize {
+        partition as usize * self.shards.len() / self.partitions as usize
+    }
+}
+
+impl From<()> for Reply {
+    fn from((): ()) -> Self {
+        Done {}.into()
+    }
+}
+
+impl From<Error> for Failure {
+    fn from(error: Error) -> Self {
+        Self { kind: error.kind as u8, message: error.message, node: error.node.map(|node| node.0) }
+    }
+}
+
+impl From<Failure> for Error {
+    fn from(failure: Failure) -> Self {
+        Self { kind: ErrorKind::from_code(failure.kind), message: failure.message, node: failure.node.map(NodeId) }
+    }
+}
+
+impl From<BlockId> for BlockName {
+    fn from(id: BlockId) -> Self {
+        Self { owner: id.owner.0, serial: id.serial }
+    }
+}
+
+impl From<BlockName> for BlockId {
+    fn from(name: BlockName) -> Self {
+        Self { owner: Token(name.owner), serial: name.serial }
+    }
+}
+
+impl From<Totals> for Tally {
+    fn from(Totals { records, bytes, digest }: Totals) -> Self {
+        Self { records, bytes, digest }
+    }
+}

@@ -1,0 +1,123 @@
+//! Sends one block's packets down a chain. If the chain breaks, it seals the block and goes on in a new one.
+
+use crate::Client;
+use bytes::Bytes;
+use futures::future::BoxFuture;
+use futures::{FutureExt, TryFutureExt};
+use shardmill_base::{BlockId, Buffer, Error, ErrorKind, Result, Token, packet};
+use shardmill_chain::Chain;
+use shardmill_rpc::wire;
+use std::collections::VecDeque;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use tokio::sync::mpsc;
+
+/// How long a writer waits for enough nodes to come back.
+const PATIENCE: Duration = Duration::from_secs(10);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+/// What all the blocks of one writer share.
+pub(crate) struct Route {
+    pub client: Client,
+    pub owner: Token,
+    pub replicas: u8,
+    /// The most bytes of one block that the whole chain has not yet synced.
+    pub window: u64,
+    /// The nodes that have failed this writer.
+    pub avoid: Mutex<Vec<u64>>,
+}
+
+pub(crate) struct BlockSender {
+    route: Arc<Route>,
+    queued: mpsc::Receiver<Buffer>,
+    /// What a broken chain left unsynced. It goes before anything queued.
+    resend: VecDeque<Buffer>,
+    /// Sent on the current chain and not yet synced, each with its offset.
+    unsynced: VecDeque<(u64, Bytes)>,
+}
+
+impl BlockSender {
+    pub fn new(route: Arc<Route>, queued: mpsc::Receiver<Buffer>) -> Self {
+        Self { route, queued, resend: VecDeque::new(), unsynced: VecDeque::new() }
+    }
+
+    /// Sends everything that is queued, at most `capacity` bytes. It makes one block unless a chain breaks.
+    pub async fn run(mut self, mut capacity: u64) -> Result<Vec<wire::Block>> {
+        let (mut blocks, mut trouble) = (Vec::new(), None);
+        loop {
+            let mut block = self.allocate(trouble.as_ref()).await?;
+            let (id, sent) = (BlockId::from(block.name), self.send(&mut block, capacity).await);
+            if block.length > 0 {
+                (capacity, trouble) = (capacity - block.length, None);
+                blocks.push(wire::Block { grant: None, ..block });
+            }
+            let Err(fault) = sent else { return Ok(blocks) };
+            let Some(node) = fault.node else { return Err(fault) };
+            tracing::info!(block = %id, %fault, "the chain broke, so the block is sealed");
+            self.route.avoid.lock().unwrap().push(node.0);
+            trouble = Some((trouble.map_or_else(Instant::now, |(since, _)| since), fault));
+            while let Some((offset, packets)) = self.unsynced.pop_back() {
+                // They get new checksums, which must not cover up damage since the first.
+                packet::verify(&packets, id, offset)?;
+                self.resend.push_front(Buffer::concat(&[packets]));
+            }
+        }
+    }
+
+    async fn allocate(&self, trouble: Option<&(Instant, Error)>) -> Result<wire::Block> {
+        let Route { client, owner, replicas, avoid, .. } = &*self.route;
+        loop {
+            let avoided = avoid.lock().unwrap().clone();
+            let retry_all = !avoided.is_empty();
+            let request =
+                wire::AllocateBlock { owner: owner.0, replicas: *replicas, near: client.near.0, avoid: avoided };
+            let error = match client.control.call(request).await {
+                Err(error) if error.kind == ErrorKind::Other && retry_all => error,
+                allocated => return allocated,
+            };
+            // Too few nodes are left. One that could not be reached may only be restarting.
+            if let Some((since, fault)) = trouble
+                && (fault.kind != ErrorKind::Unreachable || since.elapsed() > PATIENCE)
+            {
+                tracing::debug!(%error, "no other chain can take the block");
+                return Err(fault.clone());
+            }
+            avoid.lock().unwrap().clear();
+            tokio::time::sleep(RETRY_PAUSE).await;
+        }
+    }
+
+    /// Keeps `block.length` at what the whole chain has synced.
+    async fn send(&mut self, block: &mut wire::Block, capacity: u64) -> Result<()> {
+        let network = self.route.client.control.network();
+        let chain = Chain::open(network, block.name, block.grant.clone(), capacity, &block.places).await?;
+        // Each gives the length that it proves synced.
+        let mut acknowledgements = VecDeque::<BoxFuture<'static, Result<u64>>>::new();
+        let (mut sent, mut sync_asked) = (0, 0);
+        loop {
+            let next = match self.resend.pop_front() {
+                None => self.queued.recv().await,
+                again => again,
+            };
+            let ended = next.is_none();
+            if let Some(mut packets) = next {
+                packet::stamp(&mut packets, block.name.into(), sent);
+                let packets = packets.freeze();
+                self.unsynced.push_back((sent, packets.clone()));
+                acknowledgements.push_back(chain.send(sent, packets.clone()).await.map_ok(|()| 0).boxed());
+                sent += packet::data_length(packets.len()) as u64;
+            }
+            if sent - sync_asked >= if ended { 1 } else { self.route.window / 2 } {
+                acknowledgements.push_back(chain.sync(sent).await.map_ok(move |()| sent).boxed());
+                sync_asked = sent;
+            }
+            while sent - block.length > if ended { 0 } else { self.route.window } {
+                block.length = block.length.max(acknowledgements.pop_front().expect("a sync is pending").await?);
+                self.unsynced.retain(|(offset, _)| *offset >= block.length);
+            }
+            if ended {
+                return Ok(());
+            }
+        }
+    }
+}

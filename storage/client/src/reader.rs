@@ -1,0 +1,162 @@
+//! Reads a file's blocks: ahead of need, checking every packet, and moving to another replica on a fault.
+
+use crate::Client;
+use bytes::Bytes;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use shardmill_base::limits::{MIB, PACKETS_PER_SEND, SEND_BYTES};
+use shardmill_base::packet::{self, DATA_BYTES};
+use shardmill_base::{BlockId, Error, ErrorKind, Result};
+use shardmill_rpc::{Call, wire};
+use std::collections::HashSet;
+use std::ops::Range;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+
+const READ_DATA_BYTES: u64 = (PACKETS_PER_SEND * DATA_BYTES) as u64;
+const READ_AHEAD_BYTES_DEFAULT: usize = 16 * MIB;
+/// A replica that takes longer is passed over, while another is left to try.
+const REPLICA_DEADLINE: Duration = Duration::from_secs(5);
+/// How long a reader waits for a node that may only be restarting.
+const PATIENCE: Duration = Duration::from_secs(5);
+const RETRY_PAUSE: Duration = Duration::from_millis(250);
+
+/// An open file. Clones share what has been learnt of its replicas.
+#[derive(Clone)]
+pub struct FileReader {
+    file: Arc<OpenFile>,
+    reads_ahead: usize,
+}
+
+struct OpenFile {
+    client: Client,
+    name: String,
+    blocks: Vec<tokio::sync::Mutex<wire::Block>>,
+    /// Where each block starts, and then the file's length.
+    starts: Vec<u64>,
+    /// The nodes that have failed a read. They are tried last.
+    suspects: Mutex<HashSet<u64>>,
+}
+
+impl FileReader {
+    /// Reads `blocks` as one file, called `name` in errors. Those that have no places are looked up when first read.
+    pub fn new(client: Client, name: String, blocks: Vec<wire::Block>) -> Self {
+        let mut starts = vec![0];
+        blocks.iter().for_each(|block| starts.push(starts[starts.len() - 1] + block.length));
+        let blocks = blocks.into_iter().map(Into::into).collect();
+        let file = Arc::new(OpenFile { client, name, blocks, starts, suspects: Mutex::default() });
+        Self { file, reads_ahead: READ_AHEAD_BYTES_DEFAULT / SEND_BYTES }
+    }
+
+    pub(crate) fn of_entry(client: Client, entry: wire::Entry) -> Result<Self> {
+        if entry.is_directory {
+            return Err(ErrorKind::Other.because(format!("{}: it is a directory", entry.path)));
+        }
+        Ok(Self::new(client, entry.path, entry.blocks))
+    }
+
+    /// Lowers the memory that each read holds.
+    pub fn read_ahead_at_most(self, bytes: usize) -> Self {
+        Self { reads_ahead: (bytes / SEND_BYTES).clamp(1, self.reads_ahead), ..self }
+    }
+
+    pub fn length(&self) -> u64 {
+        self.file.starts[self.file.blocks.len()]
+    }
+
+    /// The bytes of `range` that the file has, in order.
+    pub fn read(&self, range: Range<u64>) -> impl Stream<Item = Result<Bytes>> + Send + Unpin + use<> {
+        let (file, mut position, end) = (self.file.clone(), range.start, range.end.min(self.length()));
+        let reads = std::iter::from_fn(move || {
+            (position < end).then(|| {
+                let block = file.starts.partition_point(|&start| start <= position) - 1;
+                let (base, from) = (file.starts[block], position - file.starts[block]);
+                position = end.min(file.starts[block + 1]).min(base + packet::floor(from) + READ_DATA_BYTES);
+                file.clone().read(block, from..position - base)
+            })
+        });
+        stream::iter(reads)
+            .buffered(self.reads_ahead)
+            .map_ok(|pieces| stream::iter(pieces).map(Ok))
+            .try_flatten()
+            .boxed()
+    }
+
+    /// Like [`Self::read`], for threads outside the runtime.
+    pub fn read_blocking(&self, range: Range<u64>) -> impl Iterator<Item = Result<Bytes>> + Send + use<> {
+        let (mut pieces, runtime) = (self.read(range), self.file.client.control.runtime().clone());
+        std::iter::from_fn(move || runtime.block_on(pieces.next()))
+    }
+}
+
+impl OpenFile {
+    async fn read(self: Arc<Self>, index: usize, range: Range<u64>) -> Result<Vec<Bytes>> {
+        let (started, mut stale) = (Instant::now(), None);
+        loop {
+            let mut block = self.locate(index, stale.as_ref()).await?;
+            let known = block.clone();
+            let suspects = self.suspects.lock().unwrap().clone();
+            block.places.sort_by_key(|place| (suspects.contains(&place.node), place.node != self.client.near.0));
+            let mut faults = Vec::new();
+            for place in &block.places {
+                match self.read_replica(&block, place, &range, faults.len() + 1 == block.places.len()).await {
+                    Ok(pieces) => return Ok(pieces),
+                    Err(fault) => {
+                        tracing::info!(file = self.name, node = place.address, %fault, "a replica failed a read");
+                        self.suspects.lock().unwrap().insert(place.node);
+                        faults.push(fault);
+                    }
+                }
+            }
+            let may_return = faults.is_empty() || faults.iter().any(|fault| fault.kind == ErrorKind::Unreachable);
+            if stale.replace(known).is_some() {
+                if !may_return || started.elapsed() > PATIENCE {
+                    return Err(self.unreadable(block.name.into(), &faults));
+                }
+                tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        }
+    }
+
+    /// The block with its places. They are asked for again if they are still the `stale` ones.
+    async fn locate(&self, index: usize, stale: Option<&wire::Block>) -> Result<wire::Block> {
+        let mut block = self.blocks[index].lock().await;
+        if block.grant.is_none() || stale == Some(&*block) {
+            let located = self.client.control.call(wire::LocateBlock { name: block.name, length: block.length }).await;
+            *block = shardmill_base::Context::context(located, || &self.name)?;
+        }
+        Ok(block.clone())
+    }
+
+    async fn read_replica(
+        &self,
+        block: &wire::Block,
+        place: &wire::Place,
+        range: &Range<u64>,
+        is_last: bool,
+    ) -> Result<Vec<Bytes>> {
+        let offset = packet::floor(range.start);
+        let read = wire::ReadPackets { name: block.name, offset, length: (range.end - offset) as u32 };
+        let call = Call::from(read).grant(block.grant.clone());
+        let call = if is_last { call } else { call.deadline(REPLICA_DEADLINE) };
+        let packets =
+            self.client.control.network().shard(place).exchange(call).await?.payload.pop().unwrap_or_default();
+        packet::verify(&packets, block.name.into(), offset)?;
+        if offset + (packet::data_length(packets.len()) as u64) < range.end {
+            return Err(ErrorKind::Corrupt.because(format!("{} sent too few packets", place.address)));
+        }
+        let base = packet::framed_length(offset);
+        let slice = |span: Range<u64>| packets.slice((span.start - base) as usize..(span.end - base) as usize);
+        Ok(packet::spans(range.clone()).map(slice).collect())
+    }
+
+    fn unreadable(&self, block: BlockId, faults: &[Error]) -> Error {
+        let is_gone = |fault: &&Error| matches!(fault.kind, ErrorKind::Corrupt | ErrorKind::NotFound);
+        let kind = faults.iter().find(|fault| !is_gone(fault)).map_or(ErrorKind::DataLost, |fault| fault.kind);
+        let causes: Vec<_> = faults.iter().map(|fault| fault.message.as_str()).collect();
+        let causes = if causes.is_empty() { "no running node has it".into() } else { causes.join("; ") };
+        kind.because(format!(
+            "{}: no replica of block {block} can be read ({causes}); see `shardmill cluster status`",
+            self.name
+        ))
+    }
+}

@@ -1,0 +1,167 @@
+//! Cuts a stream of bytes into packets and blocks.
+
+use crate::Client;
+use crate::block_sender::{BlockSender, Route};
+use shardmill_base::limits::*;
+use shardmill_base::packet::{self, DATA_BYTES, HEADER_BYTES};
+use shardmill_base::{Buffer, ErrorKind, Result, Token};
+use shardmill_rpc::wire;
+use std::{collections::VecDeque, io::Read, sync::Arc};
+use tokio::sync::mpsc;
+use tokio_util::task::AbortOnDropHandle;
+
+/// The next block starts while the one before it syncs, so the disks never idle.
+const BLOCKS_IN_FLIGHT: usize = 2;
+const SENDS_QUEUED: usize = 2;
+
+#[derive(Clone, Copy, Debug)]
+pub struct WriteOptions {
+    pub replicas: u8,
+    pub block_bytes: u64,
+    /// Whether an existing file is replaced.
+    pub replace: bool,
+    /// About the most that the writer holds of bytes not yet synced.
+    pub memory_bytes: usize,
+}
+
+impl Default for WriteOptions {
+    fn default() -> Self {
+        Self { replicas: REPLICAS_DEFAULT, block_bytes: BLOCK_BYTES_DEFAULT, replace: false, memory_bytes: 64 * MIB }
+    }
+}
+
+/// Writes a series of blocks under one lease. Bytes land in their place among the packets, and are not copied again.
+pub struct BlockWriter {
+    route: Arc<Route>,
+    block_bytes: u64,
+    packets: Buffer,
+    /// The free part of the current packet.
+    position: usize,
+    limit: usize,
+    /// The data of the current block that has been handed to its sender.
+    sent: u64,
+    queue: Option<mpsc::Sender<Buffer>>,
+    senders: VecDeque<AbortOnDropHandle<Result<Vec<wire::Block>>>>,
+    blocks: Vec<wire::Block>,
+    /// Bytes were lost with the first failure, so every later call repeats it.
+    failure: Result<()>,
+}
+
+impl BlockWriter {
+    /// The blocks are deleted when the lease `owner` ends, unless a file has them by then.
+    pub fn new(client: Client, owner: Token, options: WriteOptions) -> Result<Self> {
+        if !(BLOCK_BYTES_MIN..=BLOCK_BYTES_MAX).contains(&options.block_bytes) {
+            return Err(ErrorKind::Invalid.because("the block size must be from 64KiB to 1GiB"));
+        }
+        let window = (options.memory_bytes / BLOCKS_IN_FLIGHT).max(2 * SEND_BYTES) as u64;
+        Ok(Self {
+            route: Arc::new(Route { client, owner, replicas: options.replicas, window, avoid: <_>::default() }),
+            block_bytes: options.block_bytes,
+            packets: Buffer::new(SEND_BYTES),
+            position: HEADER_BYTES,
+            limit: PACKET_BYTES,
+            sent: 0,
+            queue: None,
+            senders: VecDeque::new(),
+            blocks: Vec::new(),
+            failure: Ok(()),
+        })
+    }
+
+    /// Writes `bytes` if that needs no waiting.
+    #[inline]
+    pub fn try_write(&mut self, bytes: &[u8]) -> bool {
+        let fits = bytes.len() <= self.limit - self.position;
+        if fits {
+            self.packets[self.position..][..bytes.len()].copy_from_slice(bytes);
+            self.position += bytes.len();
+        }
+        fits
+    }
+
+    pub async fn write(&mut self, mut bytes: &[u8]) -> Result<()> {
+        while !self.try_write(bytes) {
+            let head = bytes.split_off(..self.limit - self.position).expect("they did not fit");
+            self.try_write(head);
+            self.next_packet().await?;
+        }
+        Ok(())
+    }
+
+    /// Writes all of `source`, and returns its length. It blocks, so it must not run on the runtime's own threads.
+    pub fn copy_from(&mut self, mut source: impl Read, mut progress: impl FnMut(usize)) -> Result<u64> {
+        let (runtime, mut length) = (self.route.client.control.runtime().clone(), 0);
+        loop {
+            if self.position == self.limit {
+                runtime.block_on(self.next_packet())?;
+            }
+            match source.read(&mut self.packets[self.position..self.limit]) {
+                Ok(0) => return Ok(length),
+                Ok(read) => {
+                    (self.position, length) = (self.position + read, length + read as u64);
+                    progress(read);
+                }
+                Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
+                Err(error) => return Err(error.into()),
+            }
+        }
+    }
+
+    async fn next_packet(&mut self) -> Result<()> {
+        self.failure.clone()?;
+        if self.position == SEND_BYTES || self.left_in_block() == 0 {
+            self.failure = self.send(self.block_bytes).await;
+            self.position = 0;
+        }
+        let room = DATA_BYTES.min(self.left_in_block() as usize);
+        self.position += HEADER_BYTES;
+        self.limit = self.position + room;
+        self.failure.clone()
+    }
+
+    fn left_in_block(&self) -> u64 {
+        self.block_bytes - self.sent - packet::data_length(self.position) as u64
+    }
+
+    /// Hands the buffered packets over. If they start a block, it gets room for `capacity` bytes.
+    async fn send(&mut self, capacity: u64) -> Result<()> {
+        let mut packets = std::mem::replace(&mut self.packets, Buffer::new(SEND_BYTES));
+        packets.truncate(self.position);
+        self.sent = (self.sent + packet::data_length(self.position) as u64) % self.block_bytes;
+        if self.queue.is_none() {
+            self.settle(BLOCKS_IN_FLIGHT - 1).await?;
+            let (queue, queued) = mpsc::channel(SENDS_QUEUED);
+            let sender =
+                self.route.client.control.runtime().spawn(BlockSender::new(self.route.clone(), queued).run(capacity));
+            self.senders.push_back(AbortOnDropHandle::new(sender));
+            self.queue = Some(queue);
+        }
+        if self.queue.as_ref().expect("just opened").send(packets).await.is_err() {
+            return Err(self.settle(0).await.expect_err("a sender stops early only when it fails"));
+        }
+        self.queue.take_if(|_| self.sent == 0);
+        Ok(())
+    }
+
+    /// Waits until at most `running` blocks are unfinished.
+    async fn settle(&mut self, running: usize) -> Result<()> {
+        while self.senders.len() > running {
+            let sender = self.senders.pop_front().expect("one is running");
+            self.blocks.extend(sender.await.map_err(|cause| ErrorKind::Cancelled.because(cause))??);
+        }
+        Ok(())
+    }
+
+    /// The blocks, once each is synced on all of its replicas.
+    pub async fn finish(mut self) -> Result<wire::Part> {
+        self.failure.clone()?;
+        let buffered = packet::data_length(self.position) as u64;
+        if buffered > 0 {
+            self.position = packet::framed_length(buffered) as usize;
+            self.send(buffered).await?;
+        }
+        self.queue = None;
+        self.settle(0).await?;
+        Ok(wire::Part { blocks: self.blocks })
+    }
+}

@@ -1,0 +1,44 @@
+//! Paths in the cluster's namespace.
+
+use shardmill_base::limits::{NAME_BYTES_MAX, PATH_BYTES_MAX, PATH_DEPTH_MAX};
+use shardmill_base::{ErrorKind, Result};
+use std::fmt;
+
+/// An absolute path within the limits, with no empty or `.` names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct TreePath<'a>(Vec<&'a str>);
+
+impl<'a> TreePath<'a> {
+    pub fn parse(text: &'a str) -> Result<Self> {
+        if text.len() > PATH_BYTES_MAX {
+            return Err(ErrorKind::Invalid.because(format!("a path may have at most {PATH_BYTES_MAX} bytes")));
+        }
+        let names: Vec<_> = text.split('/').filter(|name| !matches!(*name, "" | ".")).collect();
+        let fault = if !text.starts_with('/') {
+            "a cluster path starts with /".into()
+        } else if names.contains(&"..") || text.contains('\0') {
+            "a cluster path has no .. and no NUL".into()
+        } else if names.iter().any(|name| name.len() > NAME_BYTES_MAX) {
+            format!("a name may have at most {NAME_BYTES_MAX} bytes")
+        } else if names.len() > PATH_DEPTH_MAX {
+            format!("a path may be at most {PATH_DEPTH_MAX} names deep")
+        } else {
+            return Ok(Self(names));
+        };
+        Err(ErrorKind::Invalid.because(format!("{text:?}: {fault}")))
+    }
+
+    pub fn names(&self) -> &[&'a str] {
+        &self.0
+    }
+
+    pub fn join(&self, name: &'a str) -> Self {
+        Self([&self.0[..], &[name]].concat())
+    }
+}
+
+impl fmt::Display for TreePath<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "/{}", self.0.join("/"))
+    }
+}

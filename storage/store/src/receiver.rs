@@ -1,0 +1,88 @@
+//! One replica's part in a chain: check each packet, pass it on, write it, and acknowledge for the rest of the chain.
+
+use crate::Store;
+use crate::blocks::BlockWriter;
+use crate::segment::{Kind, Synced};
+use futures::future::{LocalBoxFuture, OptionFuture};
+use futures::{FutureExt, StreamExt, join};
+use shardmill_base::limits::{BLOCK_BYTES_MAX, MIB, REPLICAS_MAX, SEND_BYTES};
+use shardmill_base::{BlockId, ErrorKind, Permit, Result, packet};
+use shardmill_chain::Chain;
+use shardmill_rpc::wire::{self, Request};
+use shardmill_rpc::{Incoming, Responder};
+use std::rc::Rc;
+
+const WINDOW_BYTES_MAX: usize = 8 * MIB;
+
+struct Receiver {
+    block: BlockId,
+    writer: BlockWriter,
+    downstream: Option<Chain>,
+}
+
+/// Serves one block's stream until its sender closes it.
+pub async fn receive(store: Rc<Store>, open: wire::OpenBlock, grant: Option<Box<wire::Grant>>, responder: Responder) {
+    let (mut receiver, window) = match Receiver::open(&store, open, grant).await {
+        Ok(opened) => opened,
+        Err(error) => return responder.answer(Err(store.own(error))),
+    };
+    let mut calls = responder.open_stream(window.bytes());
+    let window = Rc::new(window);
+    while let Some(Incoming { envelope, payload, responder }) = calls.next().await {
+        let started = receiver.start(envelope.request, payload).await;
+        let (store, window) = (store.clone(), window.clone());
+        shardmill_shard::spawn(async move {
+            responder.reply(async { started?.await }.await.map_err(|error| store.own(error)));
+            drop(window);
+        });
+    }
+}
+
+impl Receiver {
+    async fn open(store: &Store, open: wire::OpenBlock, grant: Option<Box<wire::Grant>>) -> Result<(Self, Permit)> {
+        store.secret.check(grant.as_deref(), wire::Access::WriteBlock, open.name)?;
+        if !(1..=BLOCK_BYTES_MAX).contains(&open.capacity) || open.downstream.len() >= REPLICAS_MAX.into() {
+            return Err(ErrorKind::Invalid.because("the block's size or its chain's length is out of range"));
+        }
+        // Windows shrink as writers crowd in, so that few ever wait.
+        let ingest = &store.ingest[open.downstream.len().min(store.ingest.len() - 1)];
+        let window = (ingest.available() / 3).clamp(SEND_BYTES, WINDOW_BYTES_MAX);
+        let window = ingest.reserve(window.min(packet::framed_length(open.capacity) as usize)).await;
+        let chain = || Chain::open(&store.network, open.name, grant, open.capacity, &open.downstream);
+        let downstream = OptionFuture::from((!open.downstream.is_empty()).then(chain));
+        let block = open.name.into();
+        let (writer, downstream) = join!(store.blocks.create(block, open.capacity, Kind::Durable), downstream);
+        Ok((Self { block, writer: writer?, downstream: downstream.transpose()? }, window))
+    }
+
+    /// Starts a request here and downstream, in the stream's order. The future that it returns finishes it.
+    async fn start(
+        &mut self,
+        request: Request,
+        payload: Vec<bytes::Bytes>,
+    ) -> Result<LocalBoxFuture<'static, Result<()>>> {
+        let (length, downstream) = (self.writer.length(), self.downstream.as_ref());
+        match (request, &payload[..]) {
+            (Request::WritePackets(write), [packets]) if write.offset == length => {
+                packet::verify(packets, self.block, length)?;
+                let written = self.writer.append(vec![packets.clone()])?;
+                let forwarded = OptionFuture::from(downstream.map(|chain| chain.send(length, packets.clone()))).await;
+                Ok(both(written, forwarded).boxed_local())
+            }
+            (Request::SyncBlock(sync), []) if sync.length == length && length > 0 => {
+                let synced = self.writer.sync().map(|synced| synced.map(|_: Synced| ()));
+                let forwarded = OptionFuture::from(downstream.map(|chain| chain.sync(length))).await;
+                Ok(both(synced, forwarded).boxed_local())
+            }
+            _ => Err(ErrorKind::Invalid.because(format!("block {} expects the packets at byte {length}", self.block))),
+        }
+    }
+}
+
+async fn both(
+    here: impl Future<Output = Result<()>>,
+    downstream: Option<impl Future<Output = Result<()>>>,
+) -> Result<()> {
+    here.await?;
+    OptionFuture::from(downstream).await.unwrap_or(Ok(()))
+}

@@ -1,0 +1,233 @@
+//! A segment: a preallocated file that holds many blocks as extents, and the log beside it.
+
+use crate::segment_log::{self, Decoded, Record};
+use futures::channel::oneshot;
+use futures::lock::Mutex;
+use shardmill_base::limits::{GIB, MIB, SECTOR_BYTES};
+use shardmill_base::{BlockId, Error, ErrorKind, Result, packet};
+use shardmill_shard::{Caching, Disk, DiskFile};
+use std::cell::{Cell, RefCell};
+use std::{collections::HashMap, io, ops::Range, rc::Rc};
+
+/// A segment takes no new blocks once either of its files has grown this far.
+const DATA_BYTES_MAX: u64 = 16 * GIB as u64;
+const LOG_BYTES_MAX: u64 = 16 * MIB as u64;
+/// Allocating stalls the file's other writes, so a segment doubles, up to this much at a time.
+const GROWTH_BYTES_MAX: u64 = 256 * MIB as u64;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Kind {
+    /// Written directly, synced and logged.
+    Durable,
+    /// Written through the page cache, with no log. A restart discards it.
+    Spill,
+}
+
+/// Proof that a block's bytes and its log record are on the disk.
+#[derive(Clone)]
+pub struct Synced(());
+
+/// Set by the first failed sync. The kernel may have dropped the writes, so no later sync proves anything.
+pub type Distrust = Rc<RefCell<Option<Error>>>;
+
+pub struct Segment {
+    id: u64,
+    pub kind: Kind,
+    pub data: Rc<dyn DiskFile>,
+    log: Option<Rc<dyn DiskFile>>,
+    /// Held by the one task that is committing a group.
+    log_length: Mutex<u64>,
+    log_is_full: Cell<bool>,
+    uncommitted: RefCell<Vec<(Record, oneshot::Sender<Result<Synced>>)>>,
+    /// Allocated and not yet claimed.
+    spare: RefCell<Range<u64>>,
+    /// The blocks here, open ones included.
+    pub blocks: Cell<usize>,
+    /// The log may have lost records, so the files may hold blocks that we do not know of.
+    pub damaged: bool,
+    distrust: Distrust,
+}
+
+/// The space that a block of `length` bytes takes.
+pub fn extent_bytes(length: u64) -> u64 {
+    packet::framed_length(length).next_multiple_of(SECTOR_BYTES as u64)
+}
+
+impl Kind {
+    fn file_name(self, id: u64) -> String {
+        format!("{id:08}.{}", if self == Self::Durable { "blocks" } else { "spill" })
+    }
+
+    /// The segment that a file belongs to.
+    pub fn of_file(name: &str) -> Option<(u64, Self)> {
+        let (id, kind) = match name.split_once('.')? {
+            (id, "blocks" | "log") => (id, Self::Durable),
+            (id, "spill") => (id, Self::Spill),
+            _ => return None,
+        };
+        Some((id.parse().ok()?, kind))
+    }
+}
+
+fn log_name(id: u64) -> String {
+    format!("{id:08}.log")
+}
+
+impl Segment {
+    /// Opens a segment's files, creating any that is missing.
+    pub async fn open(disk: &dyn Disk, id: u64, kind: Kind, distrust: Distrust) -> Result<Self> {
+        let (data, log) = match kind {
+            Kind::Spill => (disk.open(&kind.file_name(id), Caching::Cached).await?, None),
+            Kind::Durable => {
+                let data = disk.open(&kind.file_name(id), Caching::Direct).await?;
+                (data, Some(disk.open(&log_name(id), Caching::Direct).await?))
+            }
+        };
+        Ok(Self {
+            id,
+            kind,
+            data,
+            log,
+            log_length: Mutex::new(0),
+            log_is_full: Cell::new(false),
+            uncommitted: RefCell::default(),
+            spare: RefCell::new(0..0),
+            blocks: Cell::new(0),
+            damaged: false,
+            distrust,
+        })
+    }
+
+    /// Replays the log, and frees the space between the blocks that it finds.
+    pub async fn recover(&mut self) -> Result<Vec<Record>> {
+        let Some(log) = &self.log else { return Ok(Vec::new()) };
+        // A killed process may have left records that were written and not synced.
+        log.sync().await?;
+        let length = log.length().await?;
+        *self.log_length.get_mut() = length.next_multiple_of(SECTOR_BYTES as u64);
+        let whole_sectors = length - length % SECTOR_BYTES as u64;
+        self.damaged = whole_sectors < length;
+        let mut blocks = HashMap::<BlockId, Record>::new();
+        for start in (0..whole_sectors).step_by(MIB) {
+            let sectors = log.read(start, MIB.min((whole_sectors - start) as usize)).await?;
+            for (sector, position) in sectors.chunks(SECTOR_BYTES).zip((start..).step_by(SECTOR_BYTES)) {
+                match segment_log::decode(self.id, position, sector)? {
+                    Decoded::Valid(records) => blocks.extend(records.iter().map(|record| (record.block(), *record))),
+                    Decoded::Unwritten => {}
+                    Decoded::Damaged => self.damaged = true,
+                }
+            }
+        }
+        let mut blocks: Vec<_> = blocks.into_values().filter(|record| record.length != 0).collect();
+        blocks.sort_by_key(|record| record.offset.get());
+        self.blocks.set(blocks.len());
+        if self.damaged {
+            tracing::warn!(segment = self.id, "the segment's log has a damaged sector, so its unlisted space is kept");
+            return Ok(blocks);
+        }
+        let mut gap_start = 0;
+        for record in &blocks {
+            self.free(gap_start..record.offset.get()).await;
+            gap_start = record.offset.get() + extent_bytes(record.length.get());
+        }
+        self.free(gap_start..self.data.length().await?).await;
+        Ok(blocks)
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.spare.borrow().start >= DATA_BYTES_MAX || self.log_is_full.get()
+    }
+
+    /// Claims an extent. The caller runs one claim at a time.
+    pub async fn claim(&self, disk: &dyn Disk, bytes: u64) -> Result<u64> {
+        let Range { start, end } = self.spare.borrow().clone();
+        if start + bytes > end {
+            let (needed, free) = (start + bytes - end, disk.free_bytes().await?);
+            let ahead = end.min(GROWTH_BYTES_MAX).min(free / 8).next_multiple_of(SECTOR_BYTES as u64);
+            let grown = end..end + needed.max(ahead);
+            let allocate = async {
+                // Checked again afterwards, because other shards may have claimed the same free space.
+                let fits = needed < free && {
+                    self.data.allocate(grown.clone()).await?;
+                    disk.free_bytes().await? > 0
+                };
+                if fits { Ok(()) } else { Err(io::Error::new(io::ErrorKind::StorageFull, "the disk is full")) }
+            };
+            if let Err(error) = allocate.await {
+                self.free(grown).await;
+                return Err(error.into());
+            }
+            self.spare.borrow_mut().end = grown.end;
+        }
+        let mut spare = self.spare.borrow_mut();
+        spare.start += bytes;
+        Ok(spare.start - bytes)
+    }
+
+    /// Takes back the end of an extent, which was never written.
+    pub async fn unclaim(&self, unused: Range<u64>) {
+        let is_last = self.spare.borrow().start == unused.end && !self.is_full();
+        if is_last { self.spare.borrow_mut().start = unused.start } else { self.free(unused).await }
+    }
+
+    /// Frees the space that was allocated ahead, once the segment takes no more blocks.
+    pub async fn retire(&self) {
+        let spare = self.spare.replace(u64::MAX..u64::MAX);
+        self.free(spare).await;
+    }
+
+    pub async fn free(&self, range: Range<u64>) {
+        if !range.is_empty()
+            && let Err(error) = self.data.deallocate(range).await
+        {
+            tracing::warn!(segment = self.id, %error, "cannot free space until the next start");
+        }
+    }
+
+    /// Makes the data written so far durable, then `records`. Commits that arrive meanwhile share the next syncs.
+    pub async fn commit(&self, records: impl IntoIterator<Item = Record>) -> Result<Synced> {
+        let mut outcome = None;
+        for record in records {
+            let (sender, receiver) = oneshot::channel();
+            self.uncommitted.borrow_mut().push((record, sender));
+            outcome = Some(receiver);
+        }
+        let mut outcome = outcome.expect("a commit has a record");
+        let mut log_length = self.log_length.lock().await;
+        if let Ok(Some(outcome)) = outcome.try_recv() {
+            return outcome;
+        }
+        let (records, waiters): (Vec<_>, Vec<_>) = self.uncommitted.take().into_iter().unzip();
+        let outcome = self.write_group(&mut log_length, &records).await;
+        waiters.into_iter().for_each(|waiter| drop(waiter.send(outcome.clone())));
+        outcome
+    }
+
+    async fn write_group(&self, log_length: &mut u64, records: &[Record]) -> Result<Synced> {
+        let log = self.log.as_ref().expect("only durable segments commit");
+        if records.iter().any(|record| record.length != 0) {
+            self.sync(&*self.data).await?;
+        }
+        let (position, sectors) = (*log_length, segment_log::encode(self.id, *log_length, records));
+        *log_length += sectors.len() as u64;
+        self.log_is_full.set(*log_length >= LOG_BYTES_MAX);
+        log.write(position, vec![sectors.into()]).await?;
+        self.sync(&**log).await
+    }
+
+    async fn sync(&self, file: &dyn DiskFile) -> Result<Synced> {
+        if let Err(cause) = file.sync().await {
+            tracing::error!(segment = self.id, %cause, "a sync failed, so this disk takes no more writes");
+            self.distrust.replace(Some(ErrorKind::Other.because(format!("a sync has failed on its disk: {cause}"))));
+        }
+        self.distrust.borrow().clone().map_or(Ok(Synced(())), Err)
+    }
+
+    pub async fn remove_files(&self, disk: &dyn Disk) -> Result<()> {
+        disk.remove(&self.kind.file_name(self.id)).await?;
+        if self.log.is_some() {
+            disk.remove(&log_name(self.id)).await?;
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,95 @@
+//! The format of a segment's log: which blocks the segment holds, and where.
+//!
+//! Each commit takes whole sectors of its own, and each sector has its own checksum. So a commit never
+//! rewrites a synced sector, and a damaged sector hides no other.
+
+use shardmill_base::limits::SECTOR_BYTES;
+use shardmill_base::{BlockId, ErrorKind, Result, Token};
+use zerocopy::little_endian::{U16, U32, U64};
+use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
+
+const MAGIC: [u8; 8] = *b"MILL-LOG";
+const VERSION: u16 = 1;
+const RECORDS_PER_SECTOR: usize = 127;
+
+/// A block's extent holds this many synced bytes of data. A later record replaces an earlier one.
+#[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+pub struct Record {
+    owner: U64,
+    serial: U64,
+    pub offset: U64,
+    /// Zero if the block is deleted.
+    pub length: U64,
+}
+
+#[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
+#[repr(C)]
+struct Sector {
+    /// Covers the rest of the sector.
+    crc: U32,
+    magic: [u8; 8],
+    version: U16,
+    count: U16,
+    segment: U64,
+    position: U64,
+    records: [Record; RECORDS_PER_SECTOR],
+}
+
+const _: () = assert!(size_of::<Sector>() == SECTOR_BYTES);
+
+impl Record {
+    pub fn new(block: BlockId, offset: u64, length: u64) -> Self {
+        Self { owner: block.owner.0.into(), serial: block.serial.into(), offset: offset.into(), length: length.into() }
+    }
+
+    pub fn block(&self) -> BlockId {
+        BlockId { owner: Token(self.owner.get()), serial: self.serial.get() }
+    }
+}
+
+impl Sector {
+    fn checksum(&self) -> u32 {
+        crc32fast::hash(&self.as_bytes()[size_of::<U32>()..])
+    }
+}
+
+/// The sectors that hold `records`, for byte `position` of the log of `segment`.
+pub fn encode(segment: u64, position: u64, records: &[Record]) -> Vec<u8> {
+    let mut log = Vec::new();
+    for records in records.chunks(RECORDS_PER_SECTOR) {
+        let mut sector = Sector {
+            magic: MAGIC,
+            version: VERSION.into(),
+            count: (records.len() as u16).into(),
+            segment: segment.into(),
+            position: (position + log.len() as u64).into(),
+            ..Sector::new_zeroed()
+        };
+        sector.records[..records.len()].copy_from_slice(records);
+        sector.crc = sector.checksum().into();
+        log.extend_from_slice(sector.as_bytes());
+    }
+    log
+}
+
+pub enum Decoded<'a> {
+    Valid(&'a [Record]),
+    /// Space that a commit claimed and never reached.
+    Unwritten,
+    /// Torn by a power cut, or rotted since. Nothing tells which.
+    Damaged,
+}
+
+pub fn decode(segment: u64, position: u64, bytes: &[u8]) -> Result<Decoded<'_>> {
+    let sector = Sector::ref_from_bytes(bytes).expect("the log is read in whole sectors");
+    if sector.magic != MAGIC || sector.crc != sector.checksum() {
+        return Ok(if bytes.iter().all(|&byte| byte == 0) { Decoded::Unwritten } else { Decoded::Damaged });
+    }
+    if sector.version != VERSION {
+        let message = format!("its log has format version {}, and this release reads {VERSION}", sector.version);
+        return Err(ErrorKind::Invalid.because(message));
+    }
+    let in_place = sector.segment == segment && sector.position == position;
+    Ok(sector.records.get(..sector.count.get().into()).filter(|_| in_place).map_or(Decoded::Damaged, Decoded::Valid))
+}

@@ -1,0 +1,179 @@
+//! A shard's front door: checks each call's grant, and hands it to the blocks or the shuffles.
+
+use crate::blocks::Blocks;
+use crate::receiver;
+use crate::shuffle::Worker;
+use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender};
+use futures::{StreamExt, stream};
+use shardmill_base::limits::{MIB, SEND_BYTES};
+use shardmill_base::{BlockId, Budget, Error, ErrorKind, NodeId, Result, Token, packet};
+use shardmill_rpc::wire::{self, Access, Request};
+use shardmill_rpc::{Answer, Calls, Credential, Incoming, Network, Outcome, Secret};
+use shardmill_shard::{Disk, Local, Runtime, spawn};
+use std::{cell::Cell, rc::Rc, time::Duration};
+
+const SPACE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
+const READ_BYTES_MAX: usize = 16 * MIB;
+
+/// One shard's identity and budgets.
+#[derive(Clone)]
+pub struct Settings {
+    pub node: NodeId,
+    /// Names this shard's data in errors.
+    pub label: String,
+    pub shard: u16,
+    pub shards: u16,
+    pub secret: Secret,
+    pub shuffle_bytes: usize,
+    /// For packets on their way in, and as much again for replies on their way out.
+    pub transfer_bytes: usize,
+}
+
+/// What a shard tells its node's control side.
+pub enum Event {
+    Replica(wire::Replica),
+    /// Every replica has been announced since the last [`Order::Report`].
+    Reported,
+    /// The shard holds shuffle data of this lease.
+    Owner(Token),
+    FreeBytes(u64),
+}
+
+/// What a node's control side tells a shard.
+pub enum Order {
+    Report,
+    Delete { term: u64, blocks: Vec<BlockId> },
+    DropShuffles(Token),
+    Stop,
+}
+
+/// The state of one shard.
+pub struct Store {
+    settings: Settings,
+    pub(crate) secret: Secret,
+    pub(crate) network: Network,
+    pub(crate) blocks: Rc<Blocks>,
+    /// One per number of hops downstream. A stream waits only on a lower one, so crossing chains cannot deadlock.
+    pub(crate) ingest: [Budget; 3],
+    reads: Budget,
+    shuffles: Rc<Worker>,
+    events: UnboundedSender<Event>,
+    term: Cell<u64>,
+}
+
+impl Store {
+    /// Recovers the shard's blocks from `disk`. Must run on the shard.
+    pub async fn open(settings: Settings, disk: Box<dyn Disk>, events: UnboundedSender<Event>) -> Result<Rc<Self>> {
+        let blocks = Blocks::open(disk, settings.shard, settings.shards, events.clone()).await?;
+        Ok(Rc::new(Self {
+            secret: settings.secret.clone(),
+            network: Network::on_shard(settings.secret.credential(Credential::CLUSTER)),
+            ingest: std::array::from_fn(|_| Budget::new(SEND_BYTES.max(settings.transfer_bytes / 3))),
+            reads: Budget::new(settings.transfer_bytes),
+            shuffles: Worker::new(blocks.clone(), settings.shuffle_bytes, events.clone()),
+            term: Cell::new(0),
+            settings,
+            blocks,
+            events,
+        }))
+    }
+
+    /// Serves until it is told to stop.
+    pub async fn run(self: Rc<Self>, calls: Calls, mut orders: UnboundedReceiver<Order>) {
+        let serve = calls.for_each(async |call| spawn(self.clone().handle(call)));
+        let watch_space = stream::repeat(()).for_each(async |()| {
+            let _ = self.events.unbounded_send(Event::FreeBytes(self.blocks.disk.free_bytes().await.unwrap_or(0)));
+            Local::sleep(SPACE_CHECK_INTERVAL).await;
+        });
+        let obey = async { while orders.next().await.is_some_and(|order| self.obey(order)) {} };
+        let background = futures::future::join(serve, watch_space);
+        futures::future::select(std::pin::pin!(background), std::pin::pin!(obey)).await;
+    }
+
+    fn obey(&self, order: Order) -> bool {
+        match order {
+            Order::Report => {
+                self.blocks.report();
+                let _ = self.events.unbounded_send(Event::Reported);
+            }
+            Order::Delete { term, .. } if term < self.term.get() => {
+                tracing::warn!(term, "refused a former leader's delete")
+            }
+            Order::Delete { term, blocks: doomed } => {
+                self.term.set(term);
+                let blocks = self.blocks.clone();
+                spawn(async move { blocks.delete(doomed).await });
+            }
+            Order::DropShuffles(owner) => self.shuffles.drop_where(|name| name.owner == owner.0),
+            Order::Stop => return false,
+        }
+        true
+    }
+
+    /// Names this shard in an error that no other node has claimed.
+    pub(crate) fn own(&self, mut error: Error) -> Error {
+        if error.node.is_none() {
+            error.message = format!("{}: {error}", self.settings.label);
+        }
+        error.blame(self.settings.node)
+    }
+
+    async fn handle(self: Rc<Self>, Incoming { envelope, responder, .. }: Incoming) {
+        if responder.is_abandoned() {
+            return responder.answer(Err(ErrorKind::Unreachable.because("the call waited past its deadline")));
+        }
+        let grant = envelope.grant;
+        let outcome = match envelope.request {
+            Request::OpenBlock(open) => return receiver::receive(self, *open, grant, responder).await,
+            Request::ReservePush(push) => match self.reserve_push(&push, grant.as_deref()).await {
+                Ok(room) => return room.receive(responder).await,
+                Err(error) => Err(error),
+            },
+            request => self.answer(request, grant.as_deref()).await,
+        };
+        responder.answer(outcome.map_err(|error| self.own(error)));
+    }
+
+    fn shuffles(&self, name: wire::ShuffleName, grant: Option<&wire::Grant>) -> Result<&Rc<Worker>> {
+        self.secret.check(grant, Access::Shuffle, wire::BlockName { owner: name.owner, serial: 0 })?;
+        Ok(&self.shuffles)
+    }
+
+    async fn reserve_push(
+        &self,
+        push: &wire::ReservePush,
+        grant: Option<&wire::Grant>,
+    ) -> Result<crate::shuffle::Room> {
+        self.shuffles(push.shuffle, grant)?.reserve(push).await
+    }
+
+    async fn answer(&self, request: Request, grant: Option<&wire::Grant>) -> Outcome {
+        match request {
+            Request::ReadPackets(read) => {
+                self.secret.check(grant, Access::ReadBlock, read.name)?;
+                if read.offset != packet::floor(read.offset) || read.length as usize > READ_BYTES_MAX {
+                    return Err(ErrorKind::Invalid.because("a read is too long, or does not start a packet"));
+                }
+                let permit = Some(self.reads.reserve(packet::framed_length(read.length.into()) as usize).await);
+                let range = read.offset..read.offset.saturating_add(read.length.into());
+                let packets = self.blocks.read_packets(read.name.into(), range).await?;
+                Ok(Answer { payload: vec![packets.freeze()], permit, ..Answer::new(()) })
+            }
+            Request::ReadPartition(read) => {
+                let (shuffles, bytes) = (self.shuffles(read.shuffle, grant)?, READ_BYTES_MAX.min(read.bytes as usize));
+                let permit = Some(self.reads.reserve(bytes).await);
+                let (data, payload) = shuffles.read(&read, bytes).await?;
+                Ok(Answer { payload, permit, ..Answer::new(data) })
+            }
+            Request::CommitMap(commit) => self.shuffles(commit.shuffle, grant)?.commit(&commit).map(Answer::new),
+            Request::FinalizeShuffle(finalize) => {
+                self.shuffles(finalize.shuffle, grant)?.finalize(&finalize).await.map(Answer::new)
+            }
+            Request::DropShuffle(doomed) => {
+                self.shuffles(doomed.shuffle, grant)?.drop_where(|name| *name == doomed.shuffle);
+                Ok(Answer::new(()))
+            }
+            other => Err(wire::unsupported(&other)),
+        }
+    }
+}
