@@ -25,6 +25,7 @@ pub const MESSAGE_BYTES_MAX: usize = 256 * MIB;
 /// The bulk part of a call or reply. It must hold the longest record with the chunk around it.
 pub const PAYLOAD_BYTES_MAX: usize = GIB + 64 * MIB;
 pub const RECORD_BYTES_MAX: usize = GIB;
+pub const TASK_MEMORY_MIN: usize = 4 * MIB;
 pub const PARTITIONS_MAX: u32 = 100_000;
 
 pub const PATH_BYTES_MAX: usize = 4096;

@@ -23,6 +23,6 @@ mod uring_file;
 
 pub use disk::{Caching, Disk, DiskFile};
 pub use runtime::{Local, Runtime, Socket, Tokio, spawn};
-pub use shard::{Backend, Shard, allowed_cores};
+pub use shard::{Backend, Shard, allowed_cores, cpu_time};
 pub use simulated::SimulatedDisk;
 pub use system_disk::{SystemDisk, bypass_cache, preallocate};

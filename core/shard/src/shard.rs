@@ -107,3 +107,8 @@ fn run(backend: Backend, core: Option<usize>, main: impl Future<Output = ()>) ->
     }
     Ok(())
 }
+
+/// The processor time that this process has used, in all its threads.
+pub fn cpu_time() -> Duration {
+    rustix::time::clock_gettime(rustix::time::ClockId::ProcessCPUTime).try_into().unwrap_or_default()
+}

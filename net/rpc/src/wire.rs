@@ -159,6 +159,13 @@ impl Shuffle {
     }
 }
 
+impl Node {
+    /// One task's memory here, for a job that may use `job_memory` on each node. Zero sets no limit.
+    pub fn task_memory_within(&self, job_memory: u64) -> u64 {
+        if job_memory == 0 { self.task_memory } else { self.task_memory.min(job_memory / u64::from(self.slots.max(1))) }
+    }
+}
+
 impl From<()> for Reply {
     fn from((): ()) -> Self {
         Done {}.into()

@@ -70,6 +70,12 @@ impl Control {
         Self { shared: self.shared.clone(), fences: [&self.fences[..], &[fence.0]].concat() }
     }
 
+    /// The nodes that can take work.
+    pub async fn live_nodes(&self) -> Result<Vec<wire::Node>> {
+        let nodes = self.call(wire::GetStatus {}).await?.nodes.into_iter();
+        Ok(nodes.filter(|status| status.live).map(|status| *status.node).collect())
+    }
+
     /// Every try carries the same request id, so a change takes effect once.
     pub async fn call<R: IsRequest + Clone>(&self, request: R) -> Result<R::Reply> {
         let shared = &self.shared;

@@ -24,6 +24,13 @@ mod reader;
 pub mod shuffle;
 mod writer;
 
+use shardmill_base::{ErrorKind, Result};
+
 pub use files::{Client, FileWriter};
 pub use reader::FileReader;
 pub use writer::{BlockWriter, WriteOptions};
+
+/// Runs `work`, which may call the blocking methods here, on a thread of its own.
+pub async fn unblock<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {
+    tokio::task::spawn_blocking(work).await.map_err(|cause| ErrorKind::Other.because(cause))?
+}

@@ -89,7 +89,7 @@ impl BlockWriter {
     }
 
     /// Writes all of `source`, and returns its length. It blocks, so it must not run on the runtime's own threads.
-    pub fn copy_from(&mut self, mut source: impl Read, mut progress: impl FnMut(usize)) -> Result<u64> {
+    pub fn copy_from(&mut self, mut source: impl Read) -> Result<u64> {
         let (runtime, mut length) = (self.route.client.control.runtime().clone(), 0);
         loop {
             if self.position == self.limit {
@@ -97,10 +97,7 @@ impl BlockWriter {
             }
             match source.read(&mut self.packets[self.position..self.limit]) {
                 Ok(0) => return Ok(length),
-                Ok(read) => {
-                    (self.position, length) = (self.position + read, length + read as u64);
-                    progress(read);
-                }
+                Ok(read) => (self.position, length) = (self.position + read, length + read as u64),
                 Err(error) if error.kind() == std::io::ErrorKind::Interrupted => {}
                 Err(error) => return Err(error.into()),
             }

@@ -2,6 +2,7 @@
 
 use super::Scratch;
 use super::direct_file::DirectFile;
+use crate::FileReader;
 use rustix::fs::{CWD, RenameFlags, renameat_with};
 use rustix::io::Errno;
 use shardmill_base::limits::{KIB, MIB, SECTOR_BYTES};
@@ -9,6 +10,7 @@ use shardmill_base::{Buffer, Context, ErrorKind, Result};
 use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io::{self, Write};
+use std::ops::Range;
 use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex};
@@ -144,6 +146,27 @@ impl LocalOutput {
 
     pub fn is_directory(&self) -> bool {
         matches!(self.sink, Sink::Directory(_))
+    }
+
+    pub fn is_stream(&self) -> bool {
+        matches!(self.sink, Sink::Stream(_))
+    }
+
+    /// Writes `range` of `file` as part `index`, which is the only part of its own file or stream.
+    pub fn download(
+        self: &Arc<Self>,
+        index: u32,
+        file: &FileReader,
+        range: Range<u64>,
+        progress: impl Fn(u64),
+    ) -> Result<()> {
+        let mut part = self.part(index, Some((0, range.end.min(file.length()).saturating_sub(range.start))))?;
+        for piece in file.read_blocking(range) {
+            let piece = piece?;
+            part.write(&piece)?;
+            progress(piece.len() as u64);
+        }
+        part.finish().map(drop)
     }
 
     /// Starts part `index`. Parts must be started in order, and each only once.

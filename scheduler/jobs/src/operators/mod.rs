@@ -1,0 +1,50 @@
+//! Building blocks for stages. They work on batches of bytes, within a task's memory.
+
+mod counts;
+mod line_sort;
+mod ranges;
+mod sorter;
+mod words;
+
+pub use counts::Counts;
+pub use ranges::Ranges;
+pub use sorter::sort_lines;
+pub use words::for_each_word_batch;
+
+/// The first eight bytes as a number that orders like them. Shorter keys are padded with zeros.
+#[inline]
+fn prefix_of(key: &[u8]) -> u64 {
+    match key.first_chunk() {
+        Some(head) => u64::from_be_bytes(*head),
+        None => key.iter().zip((0..8).rev()).fold(0, |prefix, (&byte, place)| prefix | u64::from(byte) << (8 * place)),
+    }
+}
+
+#[inline]
+fn common_length(a: &[u8], b: &[u8]) -> usize {
+    let words = a.as_chunks::<8>().0.iter().zip(b.as_chunks::<8>().0).take_while(|(a, b)| a == b).count() * 8;
+    words + a[words..].iter().zip(&b[words..]).take_while(|(a, b)| a == b).count()
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::collection::vec;
+    use proptest::prelude::*;
+
+    pub fn seeded() -> ProptestConfig {
+        ProptestConfig {
+            rng_seed: proptest::test_runner::RngSeed::Fixed(1),
+            failure_persistence: None,
+            ..<_>::default()
+        }
+    }
+
+    /// Keys that repeat, share long prefixes, are prefixes of each other, and hold the lowest and highest bytes.
+    pub fn awkward_keys() -> impl Strategy<Value = Vec<Vec<u8>>> {
+        let key =
+            (prop::sample::select(&[0, 1, 7, 8, 70][..]), vec(prop::sample::select(&[0, b'\t', b'p', 0xff][..]), 0..9));
+        (0..12usize, vec(key, 0..400)).prop_map(|(shared, keys)| {
+            keys.into_iter().map(|(prefix, tail)| [vec![b'p'; shared + prefix], tail].concat()).collect()
+        })
+    }
+}

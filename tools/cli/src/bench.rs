@@ -1,0 +1,79 @@
+//! `shardmill bench`.
+
+use crate::table::align;
+use shardmill_base::Result;
+use shardmill_base::limits::{MIB, PARTITIONS_MAX, REPLICAS_DEFAULT};
+use shardmill_bench::{Load, Measurement};
+use shardmill_sdk::terminal::{Terminal, parse_size};
+use std::num::{NonZeroU16, NonZeroU32};
+
+#[derive(clap::Args)]
+pub struct Amount {
+    /// Bytes in all
+    #[arg(long, default_value = "1GiB", value_parser = parse_size)]
+    size: u64,
+    /// Clients at once, each on a thread of its own
+    #[arg(long, value_name = "N", default_value = "2")]
+    clients: NonZeroU16,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Write replicated, synced blocks. An operation is one file's worth
+    Write {
+        #[command(flatten)]
+        amount: Amount,
+        #[arg(long, value_name = "SIZE", default_value = "32MiB", value_parser = parse_size)]
+        file_size: u64,
+        #[arg(long, value_name = "N", default_value_t = REPLICAS_DEFAULT)]
+        replicas: u8,
+    },
+    /// Write a file, then read all of it in ranges, in random order. An operation is one range
+    Read {
+        #[command(flatten)]
+        amount: Amount,
+        #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = parse_size)]
+        read_size: u64,
+    },
+    /// Shuffle 100-byte records. An operation is one map's output, then one partition
+    Shuffle {
+        #[command(flatten)]
+        amount: Amount,
+        #[arg(long, value_name = "N", default_value = "200")]
+        maps: NonZeroU32,
+        #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=i64::from(PARTITIONS_MAX)))]
+        partitions: u32,
+    },
+}
+
+pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
+    let (Command::Write { amount, .. } | Command::Read { amount, .. } | Command::Shuffle { amount, .. }) = &command;
+    let load = Load { client: terminal.client()?, bytes: amount.size, clients: amount.clients.get().into() };
+    let phases = shardmill_client::unblock(move || match command {
+        Command::Write { file_size, replicas, .. } => load.write(file_size, replicas).map(|phase| vec![phase]),
+        Command::Read { read_size, .. } => load.read(read_size).map(|phase| vec![phase]),
+        Command::Shuffle { maps, partitions, .. } => load.shuffle(maps.get(), partitions).map(Vec::from),
+    });
+    let phases = phases.await?;
+    let as_row = |it: &Measurement| {
+        let [p50, p90, p99, p999, max] =
+            [it.p50_ms, it.p90_ms, it.p99_ms, it.p999_ms, it.max_ms].map(|ms| format!("{ms:.2}"));
+        let (speed, cpu) = (format!("{:.0}", it.mib_per_second), format!("{:.2}", it.cpu_seconds_per_gib));
+        [
+            it.phase.into(),
+            (it.bytes / MIB as u64).to_string(),
+            speed,
+            cpu,
+            it.operations.to_string(),
+            p50,
+            p90,
+            p99,
+            p999,
+            max,
+        ]
+    };
+    let header =
+        ["PHASE", "MiB", "MiB/s", "CPU s/GiB", "OPERATIONS", "p50 ms", "p90", "p99", "p99.9", "max"].map(String::from);
+    terminal
+        .report(&serde_json::json!({ "phases": phases }), align([header].into_iter().chain(phases.iter().map(as_row))))
+}

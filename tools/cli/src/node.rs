@@ -1,0 +1,112 @@
+//! `shardmill init` and `shardmill node`.
+
+use shardmill_base::{ErrorKind, NodeId, Result};
+use shardmill_node::{MemoryPlan, Node, NodeConfig, default_memory};
+use shardmill_sdk::terminal::{Terminal, parse_size, stop_signal};
+use shardmill_session::ClusterFile;
+use shardmill_shard::Backend;
+use std::path::PathBuf;
+
+#[derive(clap::Args)]
+pub struct InitOptions {
+    file: PathBuf,
+    /// Where the control member will listen, as HOST:PORT
+    #[arg(long, required = true, value_name = "ADDR", value_delimiter = ',')]
+    control: Vec<String>,
+    /// Replace the file if it exists. Its old credential is lost
+    #[arg(long)]
+    force: bool,
+}
+
+#[derive(Clone, Copy, clap::ValueEnum)]
+pub enum Io {
+    Uring,
+    Portable,
+}
+
+#[derive(clap::Args)]
+pub struct Options {
+    /// The data directory. It is created if need be
+    #[arg(long)]
+    dir: PathBuf,
+    /// A loopback HOST:PORT. The node at the cluster file's control address is the control member
+    #[arg(long, value_name = "ADDR")]
+    listen: String,
+    /// The rack that status shows the node in
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    rack: String,
+    /// The pool that status shows the node in
+    #[arg(long, value_name = "NAME", default_value = "default")]
+    pool: String,
+    /// Shards, and task slots [default: one per core]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
+    shards: Option<u16>,
+    /// Memory for the node and its tasks [default: half of RAM]
+    #[arg(long, value_name = "SIZE", value_parser = parse_size)]
+    memory: Option<u64>,
+    /// The IO backend [default: uring where it is allowed]
+    #[arg(long)]
+    io: Option<Io>,
+    /// Pin the shards from this core on, among those that the process may use
+    #[arg(long, value_name = "N", default_value_t = 0)]
+    first_core: u16,
+    /// Stop when standard input closes, so that the node never outlives its parent
+    #[arg(long, hide = true)]
+    supervised: bool,
+}
+
+pub fn init(options: &InitOptions) -> Result<()> {
+    let [address] = &options.control[..] else {
+        return Err(
+            ErrorKind::Invalid.because("--control takes one address: this release's control plane has one member")
+        );
+    };
+    if address.rsplit_once(':').is_none_or(|(_, port)| port.parse::<std::num::NonZeroU16>().is_err()) {
+        return Err(
+            ErrorKind::Invalid.because(format!("--control {address}: expected HOST:PORT, such as 127.0.0.1:7400"))
+        );
+    }
+    if options.file.exists() && !options.force {
+        return Err(ErrorKind::Conflict
+            .because(format!("{}: the file exists; pass --force to replace it", options.file.display())));
+    }
+    ClusterFile::generate(options.control.clone()).save(&options.file, options.force)
+}
+
+pub async fn run(options: Options, terminal: &Terminal) -> Result<()> {
+    // A node with a broken invariant must not go on serving.
+    let report = std::panic::take_hook();
+    std::panic::set_hook(Box::new(move |panic| {
+        report(panic);
+        std::process::abort()
+    }));
+    let stop = stop_signal()?;
+    let config = NodeConfig {
+        cluster: terminal.cluster_file()?,
+        directory: options.dir,
+        listen: options.listen,
+        rack: options.rack,
+        pool: options.pool,
+        memory: MemoryPlan::new(options.memory.unwrap_or_else(default_memory), options.shards)?,
+        backend: options.io.map(|io| match io {
+            Io::Uring => Backend::Uring,
+            Io::Portable => Backend::Portable,
+        }),
+        first_core: options.first_core.into(),
+    };
+    let mut node = Node::start(config).await?;
+    let serve = async {
+        node.joined().await?;
+        let it = node.description();
+        tracing::info!(node = %NodeId(it.id), address = it.address, shards = it.shards, io = it.backend, "joined the cluster");
+        Err(node.failure().await)
+    };
+    let orphaned = shardmill_client::unblock(|| Ok(std::io::copy(&mut std::io::stdin(), &mut std::io::sink())?));
+    tokio::select! {
+        failed = serve => return failed,
+        _ = stop => {}
+        _ = orphaned, if options.supervised => {}
+    }
+    node.leave().await;
+    Ok(())
+}

@@ -1,0 +1,12 @@
+//! A node: shards, a control side, and task hosts. The same node serves a cluster or runs inside one process.
+
+mod data_directory;
+mod heartbeat;
+mod listener;
+mod memory;
+mod node;
+mod shards;
+pub mod task_hosts;
+
+pub use memory::{MemoryPlan, default_memory};
+pub use node::{Node, NodeConfig};

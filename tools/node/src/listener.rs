@@ -1,0 +1,63 @@
+//! A node's one port. Each connection says where it belongs, and its socket moves there.
+
+use crate::shards::ShardHandle;
+use shardmill_base::{Context, Error, ErrorKind, Result};
+use shardmill_rpc::{Link, Secret, Target, handshake, serve_calls};
+use shardmill_shard::{Runtime, Tokio};
+use std::time::Duration;
+use tokio::net::TcpListener;
+use tokio_util::compat::TokioAsyncReadCompatExt;
+
+/// After running out of descriptors, say.
+const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
+
+pub async fn bind(address: &str) -> Result<TcpListener> {
+    let bind = async {
+        let resolved: Vec<_> =
+            tokio::net::lookup_host(address).await.map_err(|cause| ErrorKind::Invalid.because(cause))?.collect();
+        if !resolved.iter().all(|address| address.ip().is_loopback()) {
+            return Err(ErrorKind::Invalid
+                .because("traffic is not encrypted, so a node listens only on loopback; use 127.0.0.1"));
+        }
+        Ok(TcpListener::bind(&resolved[..]).await?)
+    };
+    bind.await.context(|| format!("cannot listen on {address}"))
+}
+
+pub async fn accept(listener: TcpListener, secret: Secret, control: Link, shards: Vec<ShardHandle>) {
+    loop {
+        let Ok((socket, _)) =
+            listener.accept().await.inspect_err(|error| tracing::warn!(%error, "cannot accept a connection"))
+        else {
+            tokio::time::sleep(ACCEPT_PAUSE).await;
+            continue;
+        };
+        let (secret, control, shards) = (secret.clone(), control.clone(), shards.clone());
+        tokio::spawn(async move {
+            let mut socket = socket.compat();
+            let target = Tokio::timeout(handshake::DEADLINE, handshake::read_target(&mut socket)).await?.ok()?;
+            let socket = socket.into_inner().into_std().ok()?;
+            match target {
+                Target::Control => serve_socket::<Tokio>(socket, secret, control).await,
+                Target::Shard(shard) => shards.get(usize::from(shard))?.sockets.unbounded_send(socket).ok()?,
+            }
+            Some(())
+        });
+    }
+}
+
+/// Authenticates a connection where it will live, and serves it.
+pub async fn serve_socket<R: Runtime>(socket: std::net::TcpStream, secret: Secret, service: Link) {
+    let serve = async {
+        let mut socket = R::adopt(socket)?;
+        let principal = R::timeout(handshake::DEADLINE, handshake::authenticate(&mut socket, &secret)).await;
+        let principal = principal.ok_or_else(|| ErrorKind::Unreachable.because("the handshake took too long"))??;
+        serve_calls(socket, &principal, service).await
+    };
+    match serve.await {
+        Err(error @ Error { kind: ErrorKind::Denied | ErrorKind::Invalid, .. }) => {
+            tracing::warn!(%error, "refused a connection")
+        }
+        ended => tracing::trace!(?ended, "a connection has ended"),
+    }
+}

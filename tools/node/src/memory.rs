@@ -1,0 +1,61 @@
+//! Divides a node's memory among its tasks, shuffles and transfers.
+
+use shardmill_base::limits::{MIB, TASK_MEMORY_MIN};
+use shardmill_base::{ErrorKind, Result};
+
+const MEMORY_MIN: usize = 32 * MIB;
+/// Code, stacks, and the control side.
+const FIXED_BYTES: usize = 12 * MIB;
+/// With less than this for each core, fewer cores are used.
+const BYTES_PER_CORE_MIN: usize = 48 * MIB;
+const TRANSFER_BYTES_MAX: usize = 96 * MIB;
+
+const _: () = assert!((MEMORY_MIN - FIXED_BYTES) * 3 / 10 >= TASK_MEMORY_MIN);
+
+#[derive(Clone, Copy, Debug)]
+pub struct MemoryPlan {
+    pub shards: u16,
+    pub slots: u16,
+    /// For each task.
+    pub task_bytes: usize,
+    /// For each shard.
+    pub shuffle_bytes: usize,
+    /// For each shard, in each direction.
+    pub transfer_bytes: usize,
+}
+
+/// Half of the machine's memory, or of its container's.
+pub fn default_memory() -> u64 {
+    let system = rustix::system::sysinfo();
+    let limits = ["/sys/fs/cgroup/memory.max", "/sys/fs/cgroup/memory/memory.limit_in_bytes"];
+    let limits = limits.iter().filter_map(|path| std::fs::read_to_string(path).ok()?.trim().parse().ok());
+    limits.fold(system.totalram * u64::from(system.mem_unit), u64::min) / 2
+}
+
+impl MemoryPlan {
+    /// By default there is a shard for each core. There is a task slot for each shard.
+    pub fn new(memory: u64, shards: Option<u16>) -> Result<Self> {
+        let memory = memory.min(1 << 50) as usize;
+        let cores = std::thread::available_parallelism().map_or(1, usize::from);
+        let shards = shards.map_or(cores.min(memory / BYTES_PER_CORE_MIN), usize::from).max(1);
+        if memory < MEMORY_MIN * shards {
+            return Err(
+                ErrorKind::Invalid.because(format!("--memory must be at least {}MiB", MEMORY_MIN * shards / MIB))
+            );
+        }
+        let per_shard = (memory - FIXED_BYTES) / shards;
+        Ok(Self {
+            shards: shards as u16,
+            slots: shards as u16,
+            task_bytes: per_shard * 3 / 10,
+            shuffle_bytes: per_shard * 6 / 10,
+            transfer_bytes: TRANSFER_BYTES_MAX.min(per_shard / 20),
+        })
+    }
+
+    /// The most that the process's pooled buffers may hold. Half of a task's memory is on the heap.
+    pub(crate) fn pool_bytes(&self, holds_tasks: bool) -> usize {
+        let tasks = if holds_tasks { usize::from(self.slots) * self.task_bytes / 2 } else { 0 };
+        usize::from(self.shards) * (self.shuffle_bytes + 2 * self.transfer_bytes) + tasks
+    }
+}

@@ -1,0 +1,266 @@
+//! Puts a node together, and routes the calls that reach its control side.
+
+use crate::data_directory::DataDirectory;
+use crate::heartbeat::Heartbeats;
+use crate::shards::{self, ShardHandle};
+use crate::{MemoryPlan, listener, task_hosts};
+use futures::channel::mpsc;
+use futures::{FutureExt, StreamExt};
+use shardmill_base::{Error, ErrorKind, NodeId, Result, Token};
+use shardmill_control::ControlPlane;
+use shardmill_coordinator::{Launcher, Scheduler};
+use shardmill_rpc::wire::{self, Reply, Request};
+use shardmill_rpc::{Credential, Incoming, Link, Network, Secret, Target};
+use shardmill_session::{ClusterFile, Control};
+use shardmill_shard::Backend;
+use shardmill_store::{Order, Settings};
+use std::{path::PathBuf, sync::Arc};
+use tokio::sync::SetOnce;
+use tokio::task::{AbortHandle, JoinSet};
+
+const EMBEDDED_ADDRESS: &str = "embedded";
+
+/// A node of a cluster.
+pub struct NodeConfig {
+    pub cluster: ClusterFile,
+    pub directory: PathBuf,
+    pub listen: String,
+    pub rack: String,
+    pub pool: String,
+    pub memory: MemoryPlan,
+    /// By default io_uring, where it is allowed.
+    pub backend: Option<Backend>,
+    /// Shards take this core and those after it, so that nodes which share a machine do not share cores.
+    pub first_core: usize,
+}
+
+/// What differs between a cluster's node and an embedded one.
+struct Parts {
+    description: wire::Node,
+    secret: Secret,
+    control: Control,
+    plane: Option<Arc<ControlPlane>>,
+    directory: Option<DataDirectory>,
+    blocks: PathBuf,
+    label: String,
+    memory: MemoryPlan,
+    backend: Backend,
+    /// One for each shard, or none.
+    cores: Vec<usize>,
+    launcher: Launcher,
+}
+
+/// A running node. Dropping it stops it.
+pub struct Node {
+    description: wire::Node,
+    control: Control,
+    link: Link,
+    shards: Vec<ShardHandle>,
+    plane: Option<Arc<ControlPlane>>,
+    joined: Arc<SetOnce<()>>,
+    /// None ends, except with the reason why the node cannot go on.
+    duties: JoinSet<Error>,
+    heartbeats: AbortHandle,
+}
+
+impl Node {
+    /// Returns once it is listening. It joins the cluster when the control plane can be reached.
+    pub async fn start(config: NodeConfig) -> Result<Self> {
+        let NodeConfig { cluster, listen, rack, pool, memory, .. } = config;
+        let Credential { principal, secret } = cluster.credential();
+        if principal != Credential::CLUSTER || cluster.control.len() != 1 {
+            return Err(ErrorKind::Invalid
+                .because("a node needs a cluster file from `shardmill init`, with one control address"));
+        }
+        let socket = listener::bind(&listen).await?;
+        let (address, directory) = (socket.local_addr()?, DataDirectory::open(&config.directory)?);
+        let mut plane = None;
+        if tokio::net::lookup_host(&cluster.control[0]).await?.any(|member| member == address) {
+            plane = Some(
+                ControlPlane::start(Some(&directory.control_database()), &cluster.control[0], secret.clone()).await?,
+            );
+        }
+        shardmill_base::buffer::set_pool_limit(memory.pool_bytes(false));
+        let cores = shardmill_shard::allowed_cores()?.into_iter().cycle().skip(config.first_core);
+        let mut node = Self::assemble(Parts {
+            description: wire::Node {
+                id: directory.node().0,
+                address: address.to_string(),
+                rack,
+                pool,
+                ..<_>::default()
+            },
+            secret: secret.clone(),
+            control: Control::connect(&cluster),
+            plane,
+            blocks: directory.blocks(),
+            directory: Some(directory),
+            label: format!("node {address}"),
+            memory,
+            backend: config.backend.unwrap_or_else(Backend::detect),
+            cores: cores.take(memory.shards.into()).collect(),
+            launcher: task_hosts::launcher(cluster),
+        })
+        .await?;
+        node.duties.spawn(listener::accept(socket, secret, node.link.clone(), node.shards.clone()).map(|()| stopped()));
+        Ok(node)
+    }
+
+    /// A whole cluster inside this process, with its Raft log in memory and no socket. Returns once it can run jobs.
+    ///
+    /// `launcher` gets the cluster's handle, for the task hosts that it starts.
+    pub async fn embed(
+        spills: PathBuf,
+        memory: MemoryPlan,
+        launcher: impl FnOnce(Control) -> Launcher,
+    ) -> Result<Self> {
+        let (secret, control) = (Secret::random(), Control::over(Network::in_process(), vec![EMBEDDED_ADDRESS.into()]));
+        shardmill_base::buffer::set_pool_limit(memory.pool_bytes(true));
+        let mut node = Self::assemble(Parts {
+            description: wire::Node { id: 1, address: EMBEDDED_ADDRESS.into(), ..<_>::default() },
+            plane: Some(ControlPlane::start(None, EMBEDDED_ADDRESS, secret.clone()).await?),
+            secret,
+            launcher: launcher(control.clone()),
+            control,
+            directory: None,
+            label: format!("cannot spill to {} (see --temp-dir)", spills.parent().unwrap_or(&spills).display()),
+            blocks: spills,
+            memory,
+            // These shards have no socket and no direct IO, which is all that io_uring would serve.
+            backend: Backend::Portable,
+            cores: Vec::new(),
+        })
+        .await?;
+        node.joined().await?;
+        Ok(node)
+    }
+
+    async fn assemble(parts: Parts) -> Result<Self> {
+        let Parts { secret, control, plane, directory, memory, backend, label, .. } = parts;
+        let description = wire::Node {
+            backend: backend.to_string(),
+            pid: std::process::id(),
+            shards: memory.shards,
+            slots: memory.slots,
+            task_memory: memory.task_bytes as u64,
+            ..parts.description
+        };
+        let (notices, events) = mpsc::unbounded();
+        let start_shard = |shard: u16| {
+            let MemoryPlan { shards, shuffle_bytes, transfer_bytes, .. } = memory;
+            let (node, label, secret) = (NodeId(description.id), label.clone(), secret.clone());
+            let settings = Settings { node, label, shard, shards, secret, shuffle_bytes, transfer_bytes };
+            shards::start(
+                settings,
+                parts.blocks.clone(),
+                backend,
+                parts.cores.get(usize::from(shard)).copied(),
+                notices.clone(),
+            )
+        };
+        let (shards, recoveries): (Vec<_>, Vec<_>) = (0..memory.shards).map(start_shard).collect::<Result<_>>()?;
+        futures::future::try_join_all(recoveries).await?;
+
+        let (link, mut calls) = Link::new();
+        let network = control.network();
+        network.attach(&description.address, Target::Control, link.clone());
+        (0..)
+            .zip(&shards)
+            .for_each(|(index, shard)| network.attach(&description.address, Target::Shard(index), shard.link.clone()));
+
+        let scheduler = Arc::new(Scheduler::new(control.clone(), description.clone(), parts.launcher));
+        let router = Arc::new(Router { plane: plane.clone(), scheduler: scheduler.clone(), shards: shards.clone() });
+        let (mut duties, joined) = (JoinSet::new(), Arc::new(SetOnce::new()));
+        duties.spawn(async move {
+            while let Some(Incoming { envelope, responder, .. }) = calls.next().await {
+                let router = router.clone();
+                tokio::spawn(async move { responder.reply(router.route(envelope).await) });
+            }
+            stopped()
+        });
+        if let Some(plane) = plane.clone() {
+            duties.spawn(async move { plane.run().await });
+        }
+        let (node, books) = (description.clone(), <_>::default());
+        let heartbeats = duties.spawn(
+            Heartbeats {
+                control: control.clone(),
+                node,
+                directory,
+                shards: shards.clone(),
+                events,
+                scheduler,
+                joined: joined.clone(),
+                books,
+            }
+            .run(),
+        );
+        Ok(Self { description, control, link, shards, plane, joined, duties, heartbeats })
+    }
+
+    pub fn description(&self) -> &wire::Node {
+        &self.description
+    }
+
+    pub fn control(&self) -> &Control {
+        &self.control
+    }
+
+    /// Waits until the control plane knows the node and its blocks.
+    pub async fn joined(&mut self) -> Result<()> {
+        let joined = self.joined.clone();
+        tokio::select! {
+            () = joined.wait().map(drop) => Ok(()),
+            error = self.failure() => Err(error),
+        }
+    }
+
+    /// Stops, and says so, so that the cluster need not wait for the node's session to expire.
+    pub async fn leave(self) {
+        self.heartbeats.abort();
+        self.control.close().await;
+    }
+
+    /// Waits until the node cannot go on, and says why.
+    pub async fn failure(&mut self) -> Error {
+        self.duties.join_next().await.and_then(Result::ok).unwrap_or_else(stopped)
+    }
+}
+
+fn stopped() -> Error {
+    ErrorKind::Other.because("the node has stopped")
+}
+
+impl Drop for Node {
+    fn drop(&mut self) {
+        self.shards.iter().for_each(|shard| shard.order(Order::Stop));
+        if let Some(plane) = self.plane.take() {
+            self.control.runtime().spawn(async move { plane.stop().await });
+        }
+    }
+}
+
+struct Router {
+    plane: Option<Arc<ControlPlane>>,
+    scheduler: Arc<Scheduler>,
+    shards: Vec<ShardHandle>,
+}
+
+impl Router {
+    async fn route(&self, envelope: wire::RequestEnvelope) -> Result<Reply> {
+        tracing::trace!(request = ?envelope.request.request_type(), id = ?envelope.id, principal = envelope.principal, "control call");
+        match (&envelope.request, &self.plane) {
+            (Request::GetUsage(_), _) => {
+                Ok(wire::Usage { cpu_micros: shardmill_shard::cpu_time().as_micros() as u64 }.into())
+            }
+            (Request::EndJob(end), _) => {
+                self.scheduler.stop_tasks(Token(end.job));
+                self.shards.iter().for_each(|shard| shard.order(Order::DropShuffles(Token(end.job))));
+                Ok(().into())
+            }
+            (request, _) if Scheduler::serves(request) => self.scheduler.handle(envelope.request).await,
+            (_, Some(plane)) => plane.handle(envelope).await,
+            (_, None) => Err(ErrorKind::Unreachable.because("the node there is not a control member")),
+        }
+    }
+}

@@ -1,0 +1,52 @@
+//! Starts a node's shards, and holds the queues that lead to them.
+
+use crate::listener::serve_socket;
+use futures::StreamExt;
+use futures::channel::mpsc::{self, UnboundedSender};
+use futures::channel::oneshot;
+use shardmill_base::{Context, ErrorKind, Result};
+use shardmill_rpc::Link;
+use shardmill_shard::{Backend, Local, Shard, SystemDisk, spawn};
+use shardmill_store::{Event, Order, Settings, Store};
+use std::{net::TcpStream, path::PathBuf};
+
+#[derive(Clone)]
+pub struct ShardHandle {
+    pub link: Link,
+    pub orders: UnboundedSender<Order>,
+    pub sockets: UnboundedSender<TcpStream>,
+}
+
+impl ShardHandle {
+    pub fn order(&self, order: Order) {
+        let _ = self.orders.unbounded_send(order);
+    }
+}
+
+/// The future that it returns ends when the shard has recovered its blocks.
+pub fn start(
+    settings: Settings,
+    directory: PathBuf,
+    backend: Backend,
+    core: Option<usize>,
+    events: UnboundedSender<Event>,
+) -> Result<(ShardHandle, impl Future<Output = Result<()>>)> {
+    let ((link, calls), (orders, ordered), (sockets, accepted)) = (Link::new(), mpsc::unbounded(), mpsc::unbounded());
+    let (recovered, ready) = oneshot::channel();
+    let (name, service) = (format!("shard-{}", settings.shard), link.clone());
+    Shard::start(&name, backend, core, move || async move {
+        let (secret, disk) = (settings.secret.clone(), Box::new(SystemDisk::new(directory.clone())));
+        let store = Store::open(settings, disk, events).await.context(|| directory.display());
+        let _ = recovered.send(store.as_ref().map(drop).map_err(Clone::clone));
+        let Ok(store) = store else { return };
+        spawn(accepted.for_each(move |socket| {
+            spawn(serve_socket::<Local>(socket, secret.clone(), service.clone()));
+            async {}
+        }));
+        store.run(calls, ordered).await;
+    })
+    .context(|| format!("cannot start {name} on the {backend} backend"))?;
+    Ok((ShardHandle { link, orders, sockets }, async {
+        ready.await.map_err(|_| ErrorKind::Other.because("a shard panicked"))?
+    }))
+}
