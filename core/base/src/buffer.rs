@@ -3,19 +3,17 @@
 //! Touching fresh memory is over ten times slower than reusing it, and `malloc` hands large blocks back to the kernel.
 
 use crate::limits::{MIB, SECTOR_BYTES};
+use crate::pages::{Pages, mapped_bytes};
 use bytes::Bytes;
 use crossbeam_queue::SegQueue;
-use memmap2::{Advice, MmapMut};
 use std::ops::{Deref, DerefMut};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-const HUGE_PAGE_BYTES: usize = 2 * MIB;
 /// Size classes per power of two, so rounding up wastes at most an eighth.
 const STEPS: usize = 8;
 const CLASSES: usize = usize::BITS as usize * STEPS;
 
 static IDLE: [SegQueue<Pages>; CLASSES] = [const { SegQueue::new() }; CLASSES];
-static MAPPED_BYTES: AtomicUsize = AtomicUsize::new(0);
 static LIMIT_BYTES: AtomicUsize = AtomicUsize::new(256 * MIB);
 
 /// Idle buffers are kept only while all buffers, idle or not, total less than `bytes`.
@@ -30,7 +28,7 @@ pub fn release_idle() {
 
 fn shrink_to(bytes: usize) {
     for idle in IDLE.iter().rev() {
-        while MAPPED_BYTES.load(Relaxed) > bytes && idle.pop().is_some() {}
+        while mapped_bytes() > bytes && idle.pop().is_some() {}
     }
 }
 
@@ -45,34 +43,6 @@ fn class(footprint: usize) -> usize {
     power as usize * STEPS + (footprint >> (power - STEPS.ilog2())) % STEPS
 }
 
-struct Pages {
-    map: MmapMut,
-    footprint: usize,
-}
-
-impl Pages {
-    fn map(footprint: usize) -> Self {
-        shrink_to(LIMIT_BYTES.load(Relaxed).saturating_sub(footprint));
-        // The kernel aligns a mapping for huge pages only if its length is a multiple of one. The excess stays untouched.
-        let huge = footprint / HUGE_PAGE_BYTES * HUGE_PAGE_BYTES;
-        let length = if huge > 0 { footprint.next_multiple_of(HUGE_PAGE_BYTES) } else { footprint };
-        let map = MmapMut::map_anon(length).expect("out of memory");
-        if huge > 0 {
-            // Only a hint: some kernels have no huge pages.
-            let _ = map.advise_range(Advice::HugePage, 0, huge);
-            let _ = map.advise_range(Advice::NoHugePage, huge, length - huge);
-        }
-        MAPPED_BYTES.fetch_add(footprint, Relaxed);
-        Self { map, footprint }
-    }
-}
-
-impl Drop for Pages {
-    fn drop(&mut self) {
-        MAPPED_BYTES.fetch_sub(self.footprint, Relaxed);
-    }
-}
-
 /// Aligned bytes that return to the pool on drop. They start out holding whatever their last user left.
 pub struct Buffer {
     pages: Option<Pages>,
@@ -82,7 +52,10 @@ pub struct Buffer {
 impl Buffer {
     pub fn new(length: usize) -> Self {
         let footprint = footprint(length);
-        let pages = IDLE[class(footprint)].pop().unwrap_or_else(|| Pages::map(footprint));
+        let pages = IDLE[class(footprint)].pop().unwrap_or_else(|| {
+            shrink_to(LIMIT_BYTES.load(Relaxed).saturating_sub(footprint));
+            Pages::new(footprint)
+        });
         Self { pages: Some(pages), length }
     }
 
@@ -120,14 +93,14 @@ impl Deref for Buffer {
 
     #[inline]
     fn deref(&self) -> &[u8] {
-        &self.pages.as_ref().expect("taken only on drop").map[..self.length]
+        &self.pages.as_ref().expect("taken only on drop").bytes()[..self.length]
     }
 }
 
 impl DerefMut for Buffer {
     #[inline]
     fn deref_mut(&mut self) -> &mut [u8] {
-        &mut self.pages.as_mut().expect("taken only on drop").map[..self.length]
+        &mut self.pages.as_mut().expect("taken only on drop").bytes_mut()[..self.length]
     }
 }
 
@@ -140,9 +113,9 @@ impl AsRef<[u8]> for Buffer {
 impl Drop for Buffer {
     fn drop(&mut self) {
         if let Some(pages) = self.pages.take()
-            && MAPPED_BYTES.load(Relaxed) <= LIMIT_BYTES.load(Relaxed)
+            && mapped_bytes() <= LIMIT_BYTES.load(Relaxed)
         {
-            IDLE[class(pages.footprint)].push(pages);
+            IDLE[class(pages.bytes().len())].push(pages);
         }
     }
 }

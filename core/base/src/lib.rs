@@ -7,6 +7,7 @@ mod error;
 mod ids;
 pub mod limits;
 pub mod packet;
+mod pages;
 
 pub use budget::{Budget, Permit};
 pub use buffer::Buffer;

@@ -22,7 +22,7 @@ pub async fn carry_calls<R: Runtime>(socket: impl Socket, peer: &str, calls: Cal
     let (outbox, frames) = mpsc::unbounded();
     let mut caller = Caller { peer, outbox, waiting: HashMap::new(), last_call: 0 };
     let mut sources = SelectAll::from_iter([tagged(0, calls)]);
-    let mut writing = pin!(frame::write_all(writer, frames).fuse());
+    let mut writing = pin!(frame::write_all::<R>(writer, frames).fuse());
     let mut replies = pin!(
         stream::unfold(BufReader::with_capacity(READ_BUFFER_BYTES, reader), |mut reader| async {
             let read = async {
@@ -104,7 +104,7 @@ impl Caller<'_> {
 }
 
 /// The service's end: hands the calls that `principal` makes on `socket` to `service`, until the socket closes.
-pub async fn serve_calls(socket: impl Socket, principal: &str, service: Link) -> Result<()> {
+pub async fn serve_calls<R: Runtime>(socket: impl Socket, principal: &str, service: Link) -> Result<()> {
     let (reader, writer) = socket.split();
     let (accepted, unanswered) = mpsc::unbounded();
     let (opened, mut new_streams) = mpsc::unbounded();
@@ -120,25 +120,25 @@ pub async fn serve_calls(socket: impl Socket, principal: &str, service: Link) ->
             }
             let bytes = header.payload_bytes.get() as usize;
             let admitted = streams.get(&header.stream.get()).and_then(|link| Some((link, link.try_credit(bytes)?)));
-            let outcome = match admitted
-                .ok_or_else(|| no_credit(bytes))
-                .and_then(|it| Ok((it, wire::decode_request(&message)?)))
-            {
-                Ok(((link, credit), mut envelope)) => {
-                    envelope.principal = Some(principal.into());
-                    link.enqueue(envelope, frame::read_payload(&mut reader, &header).await?, Some(credit)).left_future()
-                }
-                Err(error) => {
-                    futures::io::copy((&mut reader).take(bytes as u64), &mut futures::io::sink()).await?;
-                    ready(Err(error)).right_future()
-                }
-            };
+            let outcome =
+                match admitted.ok_or_else(|| no_credit(bytes)).and_then(|it| Ok((it, wire::decode_request(&message)?)))
+                {
+                    Ok(((link, credit), mut envelope)) => {
+                        envelope.principal = Some(principal.into());
+                        link.enqueue(envelope, frame::read_payload(&mut reader, &header).await?, Some(credit), true)
+                            .left_future()
+                    }
+                    Err(error) => {
+                        futures::io::copy((&mut reader).take(bytes as u64), &mut futures::io::sink()).await?;
+                        ready(Err(error)).right_future()
+                    }
+                };
             let call = header.call.get();
             let _ = accepted.unbounded_send(outcome.map(move |outcome| (call, outcome)));
         }
     };
     let replies = unanswered.buffer_unordered(usize::MAX).map(|(call, outcome)| reply_frame(call, outcome, &opened));
-    match select(pin!(reading), pin!(frame::write_all(writer, replies))).await {
+    match select(pin!(reading), pin!(frame::write_all::<R>(writer, replies))).await {
         Either::Left((ended, _)) | Either::Right((ended, _)) => ended,
     }
 }

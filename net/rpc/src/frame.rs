@@ -5,13 +5,17 @@ use futures::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt, Stream, Stream
 use shardmill_base::buffer::total_length;
 use shardmill_base::limits::{MESSAGE_BYTES_MAX, PAYLOAD_BYTES_MAX};
 use shardmill_base::{Buffer, ErrorKind, Permit, Result};
+use shardmill_shard::Runtime;
 use std::io::{self, IoSlice};
+use std::time::Duration;
 use zerocopy::little_endian::{U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes};
 
 /// Linux refuses a longer list in one system call.
 const SLICES_PER_WRITE_MAX: usize = 1024;
 const FRAMES_PER_WRITE_MAX: usize = 64;
+/// A reader never waits for memory, so one that takes nothing for this long is stopped, and must not pin ours.
+const STALL_MAX: Duration = Duration::from_secs(10);
 
 #[derive(FromBytes, IntoBytes, Immutable)]
 #[repr(C)]
@@ -55,7 +59,10 @@ impl Frame {
 }
 
 /// Writes every frame that is ready in one system call, until `frames` ends.
-pub async fn write_all(mut socket: impl AsyncWrite + Unpin, frames: impl Stream<Item = Frame>) -> Result<()> {
+pub async fn write_all<R: Runtime>(
+    mut socket: impl AsyncWrite + Unpin,
+    frames: impl Stream<Item = Frame>,
+) -> Result<()> {
     let mut ready = std::pin::pin!(frames.ready_chunks(FRAMES_PER_WRITE_MAX));
     while let Some(frames) = ready.next().await {
         let mut slices = Vec::new();
@@ -65,7 +72,10 @@ pub async fn write_all(mut socket: impl AsyncWrite + Unpin, frames: impl Stream<
         }
         let mut rest = &mut slices[..];
         while !rest.is_empty() {
-            let written = socket.write_vectored(&rest[..rest.len().min(SLICES_PER_WRITE_MAX)]).await?;
+            let write = socket.write_vectored(&rest[..rest.len().min(SLICES_PER_WRITE_MAX)]);
+            let written = R::timeout(STALL_MAX, write)
+                .await
+                .ok_or_else(|| ErrorKind::Unreachable.because("it stopped reading"))??;
             if written == 0 {
                 return Err(io::Error::from(io::ErrorKind::WriteZero).into());
             }

@@ -90,6 +90,8 @@ pub struct Responder {
     outcome: oneshot::Sender<Outcome>,
     credit: Option<Permit>,
     deadline: Option<Instant>,
+    /// The answer goes to a socket, and not straight to its caller.
+    is_remote: bool,
 }
 
 impl Responder {
@@ -97,7 +99,11 @@ impl Responder {
         self.answer(reply.map(Answer::new));
     }
 
-    pub fn answer(self, outcome: Outcome) {
+    pub fn answer(self, mut outcome: Outcome) {
+        // A caller in this process owns the payload at once, however late it looks.
+        if let (Ok(answer), false) = (&mut outcome, self.is_remote) {
+            answer.permit = None;
+        }
         // The credit is back before the caller can learn that it is.
         drop(self.credit);
         let _ = self.outcome.send(outcome);
@@ -164,7 +170,7 @@ impl Link {
             _ => Err(no_credit(bytes)),
         };
         let envelope = wire::RequestEnvelope { request: call.request.into(), ..call.envelope };
-        let outcome = queued.map(|credit| self.enqueue(envelope, call.payload, credit));
+        let outcome = queued.map(|credit| self.enqueue(envelope, call.payload, credit, false));
         async {
             let Answer { reply, payload, stream, permit: _ } = outcome?.await?;
             Ok(Answer { reply: reply.try_into()?, payload, stream, permit: None })
@@ -186,11 +192,12 @@ impl Link {
         envelope: wire::RequestEnvelope,
         payload: Vec<Bytes>,
         credit: Option<Permit>,
+        is_remote: bool,
     ) -> impl Future<Output = Outcome> + use<> {
         let (outcome, answered) = oneshot::channel();
         let wait = Duration::from_millis(envelope.deadline_ms.into());
         let deadline = (!wait.is_zero()).then(|| Instant::now() + wait);
-        self.forward(Incoming { envelope, payload, responder: Responder { outcome, credit, deadline } });
+        self.forward(Incoming { envelope, payload, responder: Responder { outcome, credit, deadline, is_remote } });
         async { answered.await.unwrap_or_else(|_| Err(ErrorKind::Unreachable.because("the connection is closed"))) }
     }
 }

@@ -15,7 +15,7 @@ async fn listen(secret: &Secret) -> (String, Calls) {
         let mut socket = Tokio::adopt(listener.accept().await?.0.into_std()?)?;
         handshake::read_target(&mut socket).await?;
         let principal = handshake::authenticate(&mut socket, &secret).await?;
-        serve_calls(socket, &principal, service).await
+        serve_calls::<Tokio>(socket, &principal, service).await
     });
     (address, calls)
 }
@@ -80,10 +80,18 @@ async fn a_malformed_message_gets_an_error_and_an_oversized_one_ends_the_connect
     let mut socket = Tokio::connect(&address).await.unwrap();
     handshake::introduce(&mut socket, Target::Control, &secret.credential("tester")).await.unwrap();
     let garbage = frame::Frame::new(1, 0, &[0xee; 40], Vec::new(), None).unwrap();
-    frame::write_all(&mut socket, futures::stream::iter([garbage])).await.unwrap();
+    frame::write_all::<Tokio>(&mut socket, futures::stream::iter([garbage])).await.unwrap();
     let (_, reply) = frame::read_head(&mut socket).await.unwrap();
     assert!(wire::decode_reply(&reply).unwrap_err().message.contains("malformed"));
     socket.write_all(&[0xff; size_of::<frame::Header>()]).await.unwrap();
     assert_eq!(socket.read(&mut [0]).await.unwrap(), 0);
     assert_eq!(calls.count().await, 0);
+}
+
+#[tokio::test]
+async fn an_answer_that_waits_for_a_caller_in_this_process_holds_none_of_the_services_memory() {
+    let ((link, mut calls), budget) = (Link::new(), shardmill_base::Budget::new(10));
+    let _unread = link.send(wire::ReadPackets::default().into()).await;
+    calls.next().await.unwrap().responder.answer(Ok(Answer { permit: budget.try_reserve(10), ..Answer::new(()) }));
+    assert_eq!(budget.available(), 10);
 }

@@ -21,7 +21,7 @@ const TICK: Duration = Duration::from_millis(250);
 const REPORT_PATIENCE: Duration = Duration::from_secs(5);
 const REPORT_POLL: Duration = Duration::from_millis(10);
 
-/// A running control member.
+/// A running control member. It stops when it is dropped.
 pub struct ControlPlane {
     pub(crate) raft: Raft<Types, StateMachine>,
     machine: StateMachine,
@@ -68,10 +68,6 @@ impl ControlPlane {
                 return ErrorKind::Other.because(format!("the control plane has stopped: {cause}"));
             }
         }
-    }
-
-    pub async fn stop(&self) {
-        let _ = self.raft.shutdown().await;
     }
 
     pub async fn handle(&self, envelope: wire::RequestEnvelope) -> Result<Reply> {

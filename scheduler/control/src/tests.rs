@@ -104,7 +104,6 @@ async fn a_restart_from_a_snapshot_and_a_log_keeps_files_and_reuses_no_block_id(
             member.0.raft.trigger().snapshot().await.unwrap();
             member.0.raft.wait(None).metrics(|metrics| metrics.snapshot.is_some(), "snapshot").await.unwrap();
         }
-        member.0.stop().await;
         drop(member);
         // Raft's tasks let go of the database a moment after it stops.
         while LogStore::open(Some(&path)).await.is_err() {

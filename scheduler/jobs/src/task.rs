@@ -111,15 +111,23 @@ impl Scatter {
         if lines.last().is_some_and(|&last| last != b'\n') {
             return Err(ErrorKind::Invalid.because("the last line written to a shuffle has no newline"));
         }
-        let (mut unsent, mut start) = (0, 0);
-        for newline in memchr::memchr_iter(b'\n', lines) {
-            self.routes.push(Route { partition: route(&lines[start..newline]), length: (newline + 1 - start) as u32 });
-            start = newline + 1;
-            if self.routes.len() == self.routes_max || start == lines.len() {
-                self.runtime.block_on(self.writer.write(&lines[unsent..start], &self.routes))?;
-                self.routes.clear();
-                unsent = start;
+        let mut rest = lines;
+        while !rest.is_empty() {
+            let mut end = 0;
+            let measure = |newline: usize| Route {
+                partition: 0,
+                length: (newline + 1 - std::mem::replace(&mut end, newline + 1)) as u32,
+            };
+            self.routes.clear();
+            self.routes.extend(memchr::memchr_iter(b'\n', rest).take(self.routes_max).map(measure));
+            // A loop of its own, in which the processor overlaps one line's search with the next's.
+            let mut start = 0;
+            for Route { partition, length } in &mut self.routes {
+                *partition = route(&rest[start..start + *length as usize - 1]);
+                start += *length as usize;
             }
+            self.runtime.block_on(self.writer.write(&rest[..end], &self.routes))?;
+            rest = &rest[end..];
         }
         Ok(())
     }

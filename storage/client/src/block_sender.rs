@@ -14,6 +14,8 @@ use tokio::sync::mpsc;
 
 /// How long a writer waits for enough nodes to come back.
 const PATIENCE: Duration = Duration::from_secs(10);
+/// A writer that has nothing to send for this long ends its block, so that it holds no memory on the nodes.
+const IDLE_MAX: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 /// What all the blocks of one writer share.
@@ -30,7 +32,7 @@ pub(crate) struct Route {
 pub(crate) struct BlockSender {
     route: Arc<Route>,
     queued: mpsc::Receiver<Buffer>,
-    /// What a broken chain left unsynced. It goes before anything queued.
+    /// What goes before anything queued: mostly what a broken chain left unsynced.
     resend: VecDeque<Buffer>,
     /// Sent on the current chain and not yet synced, each with its offset.
     unsynced: VecDeque<(u64, Bytes)>,
@@ -41,17 +43,21 @@ impl BlockSender {
         Self { route, queued, resend: VecDeque::new(), unsynced: VecDeque::new() }
     }
 
-    /// Sends everything that is queued, at most `capacity` bytes. It makes one block unless a chain breaks.
+    /// Sends everything that is queued, at most `capacity` bytes. It makes one block, unless a chain breaks or idles.
     pub async fn run(mut self, mut capacity: u64) -> Result<Vec<wire::Block>> {
         let (mut blocks, mut trouble) = (Vec::new(), None);
         loop {
+            if self.resend.is_empty() {
+                let Some(first) = self.queued.recv().await else { return Ok(blocks) };
+                self.resend.push_back(first);
+            }
             let mut block = self.allocate(trouble.as_ref()).await?;
             let (id, sent) = (BlockId::from(block.name), self.send(&mut block, capacity).await);
             if block.length > 0 {
                 (capacity, trouble) = (capacity - block.length, None);
                 blocks.push(wire::Block { grant: None, ..block });
             }
-            let Err(fault) = sent else { return Ok(blocks) };
+            let Err(fault) = sent else { continue };
             let Some(node) = fault.node else { return Err(fault) };
             tracing::info!(block = %id, %fault, "the chain broke, so the block is sealed");
             self.route.avoid.lock().unwrap().push(node.0);
@@ -96,7 +102,7 @@ impl BlockSender {
         let (mut sent, mut sync_asked) = (0, 0);
         loop {
             let next = match self.resend.pop_front() {
-                None => self.queued.recv().await,
+                None => tokio::time::timeout(IDLE_MAX, self.queued.recv()).await.unwrap_or(None),
                 again => again,
             };
             let ended = next.is_none();

@@ -46,7 +46,7 @@ impl Receiver {
         }
         // Windows shrink as writers crowd in, so that few ever wait.
         let ingest = &store.ingest[open.downstream.len().min(store.ingest.len() - 1)];
-        let window = (ingest.available() / 3).clamp(SEND_BYTES, WINDOW_BYTES_MAX);
+        let window = (ingest.available() / 8).clamp(SEND_BYTES, WINDOW_BYTES_MAX);
         let window = ingest.reserve(window.min(packet::framed_length(open.capacity) as usize)).await;
         let chain = || Chain::open(&store.network, open.name, grant, open.capacity, &open.downstream);
         let downstream = OptionFuture::from((!open.downstream.is_empty()).then(chain));

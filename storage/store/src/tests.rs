@@ -1,1 +1,158 @@
+//! The real block store on the simulated disk.
 
+use crate::blocks::Blocks;
+use crate::segment::Kind;
+use bytes::Bytes;
+use shardmill_base::packet::{self, DATA_BYTES};
+use shardmill_base::{BlockId, ErrorKind, Result, Token};
+use shardmill_shard::{Backend, Local, Runtime, Shard, SimulatedDisk};
+use std::{collections::HashMap, io, rc::Rc, time::Duration};
+
+fn on_a_shard<F: Future<Output = ()>>(test: impl FnOnce() -> F + Send + 'static) {
+    let (passed, verdict) = std::sync::mpsc::channel();
+    let shard = Shard::start("test", Backend::Portable, None, move || async move {
+        test().await;
+        passed.send(()).unwrap();
+    });
+    shard.unwrap().join();
+    verdict.recv().expect("the test panicked");
+}
+
+async fn open(disk: &SimulatedDisk) -> Result<Rc<Blocks>> {
+    Blocks::open(Box::new(disk.clone()), 0, 1, futures::channel::mpsc::unbounded().0).await
+}
+
+fn id(serial: u64) -> BlockId {
+    BlockId { owner: Token(1), serial }
+}
+
+fn packets(serial: u64, length: usize) -> Bytes {
+    packet::interleave(id(serial), [vec![serial as u8; length].into()]).concat().into()
+}
+
+/// Writes a block with a sync after each packet, and tells `acknowledged` of each length that is synced.
+async fn write(blocks: &Rc<Blocks>, serial: u64, length: usize, mut acknowledged: impl FnMut(u64)) -> Result<()> {
+    let mut writer = blocks.create(id(serial), 3 * DATA_BYTES as u64, Kind::Durable).await?;
+    for packet in packets(serial, length).chunks(shardmill_base::limits::PACKET_BYTES) {
+        drop(writer.append(vec![Bytes::copy_from_slice(packet)])?);
+        writer.sync().await?;
+        acknowledged(writer.length());
+    }
+    Ok(())
+}
+
+async fn holds(blocks: &Blocks, serial: u64, length: u64) -> bool {
+    blocks
+        .read_packets(id(serial), 0..length)
+        .await
+        .is_ok_and(|read| read.starts_with(&packets(serial, length as usize)))
+}
+
+async fn settle() {
+    Local::sleep(Duration::from_millis(5)).await;
+}
+
+#[test]
+fn a_power_cut_at_any_step_loses_nothing_that_was_acknowledged() {
+    on_a_shard(async || {
+        for steps in 0.. {
+            let (disk, acknowledged) = (SimulatedDisk::default(), std::cell::RefCell::new(HashMap::new()));
+            disk.fail_after(steps, io::ErrorKind::Other);
+            let work = async {
+                let blocks = open(&disk).await?;
+                let (blocks, acknowledged) = (&blocks, &acknowledged);
+                let write = |serial, length| {
+                    write(blocks, serial, length, move |synced| acknowledged.borrow_mut().extend([(serial, synced)]))
+                };
+                futures::future::join_all([write(1, 10), write(2, 2 * DATA_BYTES + 5), write(3, DATA_BYTES)]).await;
+                acknowledged.borrow_mut().remove(&3);
+                blocks.delete([id(3)]).await;
+                write(4, DATA_BYTES + 1).await
+            };
+            let finished = work.await.is_ok();
+            for seed in 0..8 {
+                // The process may also die first, so that a restart comes before the power cut.
+                if seed == 4 {
+                    settle().await;
+                    disk.heal();
+                    open(&disk).await.unwrap();
+                }
+                let blocks = open(&disk.after_power_cut(seed)).await.unwrap();
+                write(&blocks, 5, 10, drop).await.unwrap();
+                for (serial, length) in acknowledged.clone().into_inner() {
+                    assert!(holds(&blocks, serial, length).await, "block {serial}, after {steps} steps, seed {seed}");
+                }
+            }
+            if finished {
+                return assert!(steps > 20 && acknowledged.borrow().len() == 3);
+            }
+        }
+    });
+}
+
+#[test]
+fn small_blocks_share_a_segment_and_their_syncs_and_give_their_space_back() {
+    on_a_shard(async || {
+        let disk = SimulatedDisk::default();
+        let blocks = open(&disk).await.unwrap();
+        let mut writers = Vec::new();
+        for serial in 1..=200 {
+            writers.push(blocks.create(id(serial), 10, Kind::Durable).await.unwrap());
+            writers.last_mut().unwrap().append(vec![packets(serial, 10)]).unwrap().await.unwrap();
+        }
+        // Two groups at most, each with two syncs and a write.
+        disk.fail_after(6, io::ErrorKind::Other);
+        futures::future::try_join_all(writers.iter_mut().map(|writer| writer.sync())).await.unwrap();
+        disk.heal();
+        drop(writers);
+        let full = disk.used_bytes();
+        blocks.delete((1..=100).map(id)).await;
+        assert!(disk.used_bytes() <= full - 99 * 4096 && holds(&blocks, 101, 10).await);
+        assert!(!holds(&open(&disk.after_power_cut(0)).await.unwrap(), 100, 10).await);
+        blocks.delete((101..=200).map(id)).await;
+        assert_eq!(disk.used_bytes(), 0);
+    });
+}
+
+#[test]
+fn a_full_disk_refuses_writes_and_takes_them_again_after_a_delete() {
+    on_a_shard(async || {
+        let blocks = open(&SimulatedDisk::default()).await.unwrap();
+        write(&blocks, 1, 10, drop).await.unwrap();
+        let hog = blocks.create(id(2), 50 << 20, Kind::Durable).await.unwrap();
+        assert_eq!(blocks.create(id(3), 50 << 20, Kind::Durable).await.err().unwrap().kind, ErrorKind::NoSpace);
+        assert!(holds(&blocks, 1, 10).await);
+        drop(hog);
+        settle().await;
+        assert!(blocks.create(id(3), 50 << 20, Kind::Durable).await.is_ok());
+    });
+}
+
+#[test]
+fn a_disk_whose_sync_failed_once_takes_no_more_writes() {
+    on_a_shard(async || {
+        let disk = SimulatedDisk::default();
+        let blocks = open(&disk).await.unwrap();
+        let failed = write(&blocks, 1, DATA_BYTES + 1, |_| disk.fail_after(1, io::ErrorKind::Other)).await;
+        disk.heal();
+        assert!(failed.is_err() && holds(&blocks, 1, DATA_BYTES as u64).await);
+        assert!(write(&blocks, 2, 10, drop).await.unwrap_err().message.contains("a sync has failed"));
+    });
+}
+
+#[test]
+fn a_rotted_log_sector_hides_only_its_own_blocks_and_frees_nothing() {
+    on_a_shard(async || {
+        let disk = SimulatedDisk::default();
+        let blocks = open(&disk).await.unwrap();
+        for serial in 1..=3 {
+            write(&blocks, serial, 10, drop).await.unwrap();
+        }
+        settle().await;
+        disk.flip_bit("00000000.log", 4096 + 40);
+        let blocks = open(&disk).await.unwrap();
+        assert!(holds(&blocks, 1, 10).await && !holds(&blocks, 2, 10).await && holds(&blocks, 3, 10).await);
+        disk.flip_bit("00000000.log", 4096 + 40);
+        assert!(holds(&open(&disk).await.unwrap(), 2, 10).await);
+    });
+}

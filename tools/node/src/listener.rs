@@ -52,7 +52,7 @@ pub async fn serve_socket<R: Runtime>(socket: std::net::TcpStream, secret: Secre
         let mut socket = R::adopt(socket)?;
         let principal = R::timeout(handshake::DEADLINE, handshake::authenticate(&mut socket, &secret)).await;
         let principal = principal.ok_or_else(|| ErrorKind::Unreachable.because("the handshake took too long"))??;
-        serve_calls(socket, &principal, service).await
+        serve_calls::<R>(socket, &principal, service).await
     };
     match serve.await {
         Err(error @ Error { kind: ErrorKind::Denied | ErrorKind::Invalid, .. }) => {

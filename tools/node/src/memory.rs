@@ -8,7 +8,7 @@ const MEMORY_MIN: usize = 32 * MIB;
 const FIXED_BYTES: usize = 12 * MIB;
 /// With less than this for each core, fewer cores are used.
 const BYTES_PER_CORE_MIN: usize = 48 * MIB;
-const TRANSFER_BYTES_MAX: usize = 96 * MIB;
+const TRANSFER_BYTES_MAX: usize = 192 * MIB;
 
 const _: () = assert!((MEMORY_MIN - FIXED_BYTES) * 3 / 10 >= TASK_MEMORY_MIN);
 

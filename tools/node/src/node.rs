@@ -56,7 +56,6 @@ pub struct Node {
     control: Control,
     link: Link,
     shards: Vec<ShardHandle>,
-    plane: Option<Arc<ControlPlane>>,
     joined: Arc<SetOnce<()>>,
     /// None ends, except with the reason why the node cannot go on.
     duties: JoinSet<Error>,
@@ -178,7 +177,7 @@ impl Node {
             }
             stopped()
         });
-        if let Some(plane) = plane.clone() {
+        if let Some(plane) = plane {
             duties.spawn(async move { plane.run().await });
         }
         let (node, books) = (description.clone(), <_>::default());
@@ -195,7 +194,7 @@ impl Node {
             }
             .run(),
         );
-        Ok(Self { description, control, link, shards, plane, joined, duties, heartbeats })
+        Ok(Self { description, control, link, shards, joined, duties, heartbeats })
     }
 
     pub fn description(&self) -> &wire::Node {
@@ -234,9 +233,6 @@ fn stopped() -> Error {
 impl Drop for Node {
     fn drop(&mut self) {
         self.shards.iter().for_each(|shard| shard.order(Order::Stop));
-        if let Some(plane) = self.plane.take() {
-            self.control.runtime().spawn(async move { plane.stop().await });
-        }
     }
 }
 

@@ -59,5 +59,5 @@ pub async fn answer_node(service: Link) -> Result<(ClusterFile, impl Future<Outp
     let mut socket = adopt(std::io::stdin().as_fd().try_clone_to_owned()?.into())?;
     let (length, mut file) = (socket.read_u32_le().await?, String::new());
     (&mut socket).take(length.into()).read_to_string(&mut file).await?;
-    Ok((ClusterFile::parse(&file)?, serve_calls(socket.compat(), Credential::CLUSTER, service)))
+    Ok((ClusterFile::parse(&file)?, serve_calls::<Tokio>(socket.compat(), Credential::CLUSTER, service)))
 }

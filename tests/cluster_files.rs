@@ -1,0 +1,149 @@
+//! Files on a cluster of real processes: what is closed stays, and what is read is right.
+
+use crate::harness::{Cluster, eventually};
+use crate::inputs::{MIB, random_bytes};
+use rustix::process::Signal;
+use std::io::Write;
+
+#[test]
+fn files_of_every_awkward_length_come_back_on_both_backends() {
+    for io in ["", "--io portable"] {
+        let cluster = Cluster::start(3, &format!("--shards 2 --memory 128MiB {io}"));
+        for length in [0, 1, 65_503, 65_504, 65_505, 16 * 65_504, 2 * MIB - 1, 2 * MIB, 5 * MIB + 1] {
+            let bytes = random_bytes(length);
+            cluster.write("in", &bytes);
+            cluster.run("shardmill fs put in /a/b --block-size 2MiB --force");
+            cluster.run("shardmill fs get /a/b out --force");
+            assert!(cluster.read("out") == bytes, "{length}");
+            cluster.prints(
+                "shardmill fs cat /a/b --offset 65500 --length 2100000",
+                &bytes[length.min(65_500)..length.min(2_165_500)],
+            );
+        }
+        let file = cluster.json("shardmill fs stat mill:/a/b");
+        assert!(file["blocks"] == 3 && file["fewest_copies"] == 3, "{file}");
+        cluster.run("shardmill fs rm -r /a");
+        cluster.wait_until_empty();
+    }
+}
+
+#[test]
+fn the_namespace_commands_do_what_they_say() {
+    let cluster = Cluster::start(1, Cluster::SMALL_NODE);
+    cluster.write("ünï code", "hello");
+    cluster.run("shardmill fs mkdir /a/b /c");
+    cluster.run("shardmill fs put 'ünï code' /a/");
+    cluster.run("echo piped | shardmill fs put - \"$(printf '/a/b/new\\nline')\"");
+    assert_eq!(cluster.text("shardmill fs ls -r"), "/a/\n/a/b/\n/a/b/new\\nline\n/a/ünï code\n/c/\n");
+    assert_eq!(cluster.json("shardmill fs ls /a/b")[0]["path"], "/a/b/new\nline");
+    cluster.prints("shardmill fs get '/a/ünï code' -", b"hello");
+    cluster.fails("shardmill fs put 'ünï code' /a/", 4, "--force");
+    cluster.fails("shardmill fs get '/a/ünï code' .", 4, "--force");
+    cluster.fails("shardmill fs put missing /m", 3, "missing");
+    cluster.fails("shardmill fs cat /missing", 3, "/missing");
+    cluster.fails("shardmill fs cat /a", 1, "directory");
+    cluster.fails("shardmill fs rm /a", 4, "-r");
+    cluster.fails("shardmill fs ls a", 2, "starts with /");
+    cluster.run("shardmill fs mkdir $(seq -f /c/%g 1001)");
+    assert_eq!(cluster.text("shardmill fs ls /c").lines().count(), 1001);
+}
+
+#[test]
+fn closed_files_outlive_every_process_and_a_change_of_shard_count() {
+    let mut cluster = Cluster::start(3, "--shards 2 --memory 128MiB");
+    let bytes = random_bytes(3 * MIB);
+    cluster.write("in", &bytes);
+    for (round, shards) in [3, 1].into_iter().enumerate() {
+        cluster.run(&format!("shardmill fs put in /{round} --block-size 256KiB --replicas 1"));
+        (0..3).for_each(|node| cluster.kill(node));
+        cluster.start_stopped_nodes(&format!("--shards {shards} --memory 128MiB"));
+        (0..=round).for_each(|file| cluster.prints(&format!("shardmill fs cat /{file}"), &bytes));
+    }
+}
+
+#[test]
+fn a_reader_passes_over_corrupt_and_dead_replicas_and_never_gives_wrong_bytes() {
+    let mut cluster = Cluster::start(3, Cluster::SMALL_NODE);
+    let bytes = random_bytes(MIB);
+    cluster.write("in", &bytes);
+    cluster.run("shardmill fs put in /file");
+    let corrupt = |cluster: &Cluster, node| {
+        let segment = &cluster.segment_files(node)[0];
+        cluster.run(&format!("printf garbage | dd of={segment} bs=1 seek=500000 conv=notrunc,fsync"));
+    };
+    corrupt(&cluster, 1);
+    cluster.kill(2);
+    (0..8).for_each(|_| cluster.prints("shardmill fs cat /file", &bytes));
+    cluster.start_stopped_nodes(Cluster::SMALL_NODE);
+    [0, 2].into_iter().for_each(|node| corrupt(&cluster, node));
+    cluster.fails("shardmill fs get /file out", 6, "fails its checksum");
+    assert!(!cluster.path("out").exists());
+}
+
+#[test]
+fn a_write_goes_on_when_a_replica_dies_or_the_control_member_restarts() {
+    let bytes = random_bytes(60 * MIB);
+    for (victim, comes_back) in [(1, false), (0, true)] {
+        let mut cluster = Cluster::start(3, Cluster::SMALL_NODE);
+        let mut put = cluster.start("shardmill fs put - /file");
+        let mut input = put.0.stdin.take().unwrap();
+        input.write_all(&bytes[..40 * MIB]).unwrap();
+        cluster.kill(victim);
+        if comes_back {
+            cluster.start_stopped_nodes(Cluster::SMALL_NODE);
+        }
+        input.write_all(&bytes[40 * MIB..]).unwrap();
+        drop(input);
+        let (code, errors) = put.finish();
+        assert_eq!(code, Some(0), "{errors}");
+        assert!(
+            cluster.json("shardmill fs stat /file")["blocks"].as_u64() >= Some(2),
+            "the broken block was not sealed"
+        );
+        cluster.kill(2);
+        cluster.prints("shardmill fs cat /file", &bytes);
+    }
+}
+
+#[test]
+fn a_close_needs_two_copies_unless_one_was_asked_for() {
+    let mut cluster = Cluster::start(2, Cluster::SMALL_NODE);
+    cluster.write("in", "hello");
+    let leaving = cluster.nodes[1].take().unwrap();
+    leaving.signal(Signal::TERM);
+    assert_eq!(leaving.finish().0, Some(0));
+    cluster.fails("shardmill fs put in /two", 1, "needs 2 nodes");
+    cluster.run("shardmill fs put in /one --replicas 1");
+    assert_eq!(cluster.text("shardmill fs ls"), "/one\n");
+}
+
+#[test]
+fn a_writer_that_dies_leaves_nothing() {
+    let cluster = Cluster::start(2, Cluster::SMALL_NODE);
+    for signal in [Signal::INT, Signal::KILL] {
+        let mut put = cluster.start("shardmill fs put - /file --block-size 1MiB");
+        put.0.stdin.as_mut().unwrap().write_all(&random_bytes(8 * MIB)).unwrap();
+        eventually("blocks are synced", || cluster.statuses()[0]["blocks"] != 0);
+        put.signal(signal);
+        cluster.wait_until_empty();
+        assert_eq!(cluster.text("shardmill fs ls"), "");
+        eventually("the control plane knows", || cluster.statuses()[0]["blocks"] == 0);
+    }
+}
+
+#[test]
+fn an_idle_writer_does_not_hold_up_the_next() {
+    // This node has memory for one open block.
+    let cluster = Cluster::start(1, Cluster::SMALL_NODE);
+    let bytes = random_bytes(4 * MIB);
+    cluster.write("in", &bytes);
+    let mut idle = cluster.start("shardmill fs put - /idle");
+    let mut input = idle.0.stdin.take().unwrap();
+    input.write_all(&bytes[..2 * MIB]).unwrap();
+    eventually("its block is open", || !cluster.segment_files(0).is_empty());
+    cluster.run("shardmill fs put in /busy");
+    input.write_all(&bytes[2 * MIB..]).unwrap();
+    drop(input);
+    assert_eq!(idle.finish().0, Some(0));
+    cluster.prints("shardmill fs cat /idle", &bytes);
+}

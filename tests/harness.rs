@@ -1,0 +1,219 @@
+//! A working directory to run commands in, and clusters of real processes inside it.
+
+use rustix::process::{Pid, Signal, kill_process};
+use serde_json::Value;
+use std::fs;
+use std::path::PathBuf;
+use std::process::{Child, Command, Output, Stdio};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+use std::time::{Duration, Instant};
+
+pub const BINARY: &str = env!("CARGO_BIN_EXE_shardmill");
+const PATIENCE: Duration = Duration::from_secs(60);
+
+#[track_caller]
+pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
+    let started = Instant::now();
+    while !holds() {
+        assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
+        std::thread::sleep(Duration::from_millis(5));
+    }
+}
+
+/// A child that is killed if its test ends first.
+pub struct Process(pub Child);
+
+impl Process {
+    pub fn start(command: &mut Command) -> Self {
+        Self(command.spawn().unwrap())
+    }
+
+    pub fn signal(&self, signal: Signal) {
+        kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// Its exit code, and its standard error if that was piped.
+    pub fn finish(mut self) -> (Option<i32>, String) {
+        let errors = self.0.stderr.take().map(|errors| std::io::read_to_string(errors).unwrap());
+        (self.0.wait().unwrap().code(), errors.unwrap_or_default())
+    }
+
+    pub fn children(&self) -> Vec<Pid> {
+        let threads = fs::read_dir(format!("/proc/{}/task", self.0.id())).into_iter().flatten().flatten();
+        let lists: String = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
+        lists.split_whitespace().flat_map(|pid| Pid::from_raw(pid.parse().unwrap())).collect()
+    }
+}
+
+impl Drop for Process {
+    fn drop(&mut self) {
+        let _ = self.0.kill();
+        let _ = self.0.wait();
+    }
+}
+
+/// Commands run here, and spill here. It is on the build's disk, because /tmp may be memory.
+pub struct Workspace(tempfile::TempDir);
+
+impl Workspace {
+    pub fn new() -> Self {
+        Self(tempfile::tempdir_in(env!("CARGO_TARGET_TMPDIR")).unwrap())
+    }
+
+    pub fn path(&self, name: &str) -> PathBuf {
+        self.0.path().join(name)
+    }
+
+    pub fn write(&self, name: &str, bytes: impl AsRef<[u8]>) {
+        fs::create_dir_all(self.path(name).parent().unwrap()).unwrap();
+        fs::write(self.path(name), bytes).unwrap();
+    }
+
+    pub fn read(&self, name: &str) -> Vec<u8> {
+        fs::read(self.path(name)).unwrap()
+    }
+
+    /// Hidden ones too.
+    pub fn names(&self, directory: &str) -> Vec<String> {
+        let entries = fs::read_dir(self.path(directory)).unwrap();
+        let mut names: Vec<_> = entries.map(|entry| entry.unwrap().file_name().into_string().unwrap()).collect();
+        names.sort();
+        names
+    }
+
+    /// A shell command line, in which `shardmill` replaces the shell with the binary under test.
+    pub fn command(&self, line: &str) -> Command {
+        let mut command = Command::new("sh");
+        command
+            .args(["-c", &format!("shardmill() {{ exec \"$0\" \"$@\"; }}; {line}"), BINARY])
+            .current_dir(self.0.path());
+        command.env("LC_ALL", "C").env("TMPDIR", self.0.path()).env_remove("SHARDMILL_LOG").stdin(Stdio::null());
+        command.env("SHARDMILL_CLUSTER", self.path("cluster.toml"));
+        command
+    }
+
+    /// Runs in the background, with its standard input and error piped.
+    pub fn start(&self, line: &str) -> Process {
+        Process::start(self.command(line).stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()))
+    }
+
+    /// Standard output, of a command that must succeed.
+    #[track_caller]
+    pub fn run(&self, line: &str) -> Vec<u8> {
+        let Output { status, stdout, stderr } = self.command(line).output().unwrap();
+        assert!(status.success(), "`{line}` ended with {status}: {}", String::from_utf8_lossy(&stderr));
+        stdout
+    }
+
+    #[track_caller]
+    pub fn text(&self, line: &str) -> String {
+        String::from_utf8(self.run(line)).unwrap()
+    }
+
+    #[track_caller]
+    pub fn json(&self, line: &str) -> Value {
+        serde_json::from_slice(&self.run(&format!("{line} --json"))).unwrap()
+    }
+
+    /// Checks that a command prints exactly `expected`, without printing megabytes if it does not.
+    #[track_caller]
+    pub fn prints(&self, line: &str, expected: &[u8]) {
+        let printed = self.run(line);
+        let same = printed.iter().zip(expected).take_while(|(a, b)| a == b).count();
+        assert!(printed == expected, "`{line}` gave {} bytes, not {}; {same} agree", printed.len(), expected.len());
+    }
+
+    /// Checks that a command exits with `code`, and gives one message that holds `cause`.
+    #[track_caller]
+    pub fn fails(&self, line: &str, code: i32, cause: &str) {
+        let Output { status, stderr, .. } = self.command(line).output().unwrap();
+        let message = String::from_utf8_lossy(&stderr);
+        assert!(status.code() == Some(code) && message.contains(cause), "`{line}` ended with {status}: {message}");
+        assert_eq!(message.lines().count(), 1, "{message}");
+    }
+}
+
+/// Nodes that a test can kill and restart. The first is the control member.
+pub struct Cluster {
+    pub nodes: Vec<Option<Process>>,
+    /// A loopback address of its own, so that tests which run side by side never race for a port.
+    host: String,
+    pub workspace: Workspace,
+}
+
+impl std::ops::Deref for Cluster {
+    type Target = Workspace;
+
+    fn deref(&self) -> &Workspace {
+        &self.workspace
+    }
+}
+
+impl Cluster {
+    pub const SMALL_NODE: &str = "--shards 1 --memory 64MiB";
+
+    pub fn start(nodes: usize, options: &str) -> Self {
+        static CLUSTERS: AtomicU32 = AtomicU32::new(1);
+        let [low, high, ..] = std::process::id().to_le_bytes();
+        let host = format!("127.{high}.{low}.{}", CLUSTERS.fetch_add(1, Relaxed));
+        let mut cluster = Self { nodes: (0..nodes).map(|_| None).collect(), host, workspace: Workspace::new() };
+        cluster.run(&format!("shardmill init cluster.toml --control {}", cluster.address(0)));
+        cluster.start_stopped_nodes(options);
+        cluster
+    }
+
+    pub fn address(&self, node: usize) -> String {
+        format!("{}:{}", self.host, 17400 + node)
+    }
+
+    pub fn node_command(&self, node: usize, options: &str) -> String {
+        format!("shardmill node --dir node-{node} --listen {} {options}", self.address(node))
+    }
+
+    pub fn kill(&mut self, node: usize) {
+        self.nodes[node] = None;
+    }
+
+    pub fn start_stopped_nodes(&mut self, options: &str) {
+        for node in 0..self.nodes.len() {
+            if self.nodes[node].is_none() {
+                let line = format!("{} --first-core {node} 2>>node-{node}.log", self.node_command(node, options));
+                self.nodes[node] = Some(Process::start(&mut self.command(&line)));
+            }
+        }
+        self.run(&format!("shardmill cluster wait --nodes {} --timeout 60s", self.nodes.len()));
+        let pids: Vec<_> = self.nodes.iter().flatten().map(|node| node.0.id()).collect();
+        eventually("the new processes have joined", || {
+            self.statuses().iter().filter(|it| it["live"] == true && pids.iter().any(|&pid| it["pid"] == pid)).count()
+                == pids.len()
+        });
+    }
+
+    pub fn statuses(&self) -> Vec<Value> {
+        self.json("shardmill cluster status")["nodes"].as_array().unwrap().clone()
+    }
+
+    /// The files under a node's `blocks` directory.
+    pub fn segment_files(&self, node: usize) -> Vec<String> {
+        let directory = format!("node-{node}/blocks");
+        self.names(&directory).into_iter().map(|name| format!("{directory}/{name}")).collect()
+    }
+
+    pub fn wait_until_empty(&self) {
+        let running = || self.nodes.iter().enumerate().filter_map(|(index, node)| Some((index, node.as_ref()?)));
+        eventually("all space is back and no task host is left", || {
+            running().all(|(index, node)| self.segment_files(index).is_empty() && node.children().is_empty())
+        });
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        for node in (0..self.nodes.len()).filter(|_| std::thread::panicking()) {
+            eprintln!(
+                "node {node}:\n{}",
+                fs::read_to_string(self.path(&format!("node-{node}.log"))).unwrap_or_default()
+            );
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! Tests that run the real `shardmill` command, and check it against independent answers.
+
+mod cluster_files;
+mod cluster_jobs;
+mod cluster_operation;
+mod embedded_failures;
+mod embedded_jobs;
+mod harness;
+mod inputs;
+mod shuffle_service;
