@@ -3,6 +3,7 @@
 //! A short key lives in its slot, so counting it touches one cache line, and a batch's slots are fetched ahead.
 //! No general hash map offers that, and it is most of a word count's time.
 
+use super::prefetch;
 use foldhash::HashMap;
 use shardmill_base::{Buffer, Result};
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout};
@@ -61,16 +62,6 @@ fn find(slots: &mut [Slot], key: [u64; 2], mut position: usize) -> &mut Slot {
         }
         position += 1;
     }
-}
-
-#[inline]
-fn prefetch(slot: &Slot) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction, and it changes nothing that a program can see.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(std::ptr::from_ref(slot).cast());
-    }
-    let _ = slot;
 }
 
 /// For each length, the mask that keeps that many bytes.

@@ -2,7 +2,7 @@
 //!
 //! Lines that tie go round again on their next bytes, so no line is compared from its start twice.
 
-use super::{common_length, prefix_of};
+use super::{common_length, prefetch, prefix_of};
 use crate::Batch;
 use std::ops::Range;
 
@@ -12,6 +12,7 @@ pub const BYTES_PER_LINE: usize = size_of::<&[u8]>() + size_of::<u64>();
 const LENGTH_BITS: u32 = 3;
 /// Fewer lines than this are quicker to compare directly.
 const GROUP_MIN: usize = 4;
+const LOOKAHEAD: usize = 16;
 
 pub struct SortedLines<'a> {
     /// Each with its newline.
@@ -39,7 +40,15 @@ impl<'a> SortedLines<'a> {
     }
 
     pub fn iter(&self) -> impl Iterator<Item = &'a [u8]> {
-        self.keys.iter().map(|key| self.lines[(key & self.index_mask) as usize])
+        let line = |position: usize| self.keys.get(position).map(|key| &self.lines[(key & self.index_mask) as usize]);
+        // Sorted order is random order in memory, so each line's entry is fetched ahead, and then its bytes.
+        (0..).map_while(move |position| {
+            line(position + 2 * LOOKAHEAD).into_iter().for_each(prefetch);
+            if let Some(soon) = line(position + LOOKAHEAD) {
+                [0, soon.len() / 2, soon.len() - 1].into_iter().for_each(|at| prefetch(&soon[at]));
+            }
+            line(position).copied()
+        })
     }
 
     /// Sorts lines that agree on their first `depth` bytes, and adds those that still tie to `groups`.
