@@ -18,6 +18,9 @@ use rustix::time::{ClockId, clock_gettime};
 const MIB: f64 = (1 << 20) as f64;
 const GIB: f64 = (1 << 30) as f64;
 
+#[global_allocator]
+static ALLOCATOR: shardmill_shard::Allocator = shardmill_shard::Allocator;
+
 /// Copies a file down a bare three-hop packet chain and prints its speed as JSON.
 #[derive(Parser)]
 struct Arguments {

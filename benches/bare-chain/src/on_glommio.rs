@@ -21,7 +21,8 @@ impl Runtime for Glommio {
     type File = DmaFile;
 
     fn block_on(work: impl Future<Output = io::Result<()>>) -> io::Result<()> {
-        LocalExecutorBuilder::default().io_memory(WRITES_IN_FLIGHT * BATCH_BYTES).make()?.run(work)
+        // Its allocator needs room for its own books too.
+        LocalExecutorBuilder::default().io_memory(2 * WRITES_IN_FLIGHT * BATCH_BYTES).make()?.run(work)
     }
 
     fn spawn<T: 'static>(task: impl Future<Output = T> + 'static) -> impl Future<Output = T> {

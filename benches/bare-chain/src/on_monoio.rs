@@ -11,11 +11,10 @@ use monoio::io::{AsyncReadRentExt, AsyncWriteRentExt};
 use monoio::net::TcpStream;
 use monoio::{IoUringDriver, RuntimeBuilder};
 use rustix::fs::OFlags;
+use shardmill_base::Buffer;
 
 use crate::chain::Runtime;
 use crate::packet::BATCH_BYTES;
-
-const ALIGNMENT: usize = 4096;
 
 pub struct Monoio;
 
@@ -33,8 +32,7 @@ impl Runtime for Monoio {
     }
 
     fn allocate() -> AlignedBatch {
-        let storage = vec![0; BATCH_BYTES + ALIGNMENT];
-        AlignedBatch { start: storage.as_ptr().align_offset(ALIGNMENT), storage }
+        AlignedBatch(Buffer::new(BATCH_BYTES))
     }
 
     fn adopt(socket: std::net::TcpStream) -> io::Result<TcpStream> {
@@ -64,19 +62,16 @@ impl Runtime for Monoio {
     }
 }
 
-/// One batch at an aligned place inside a slightly larger allocation.
-pub struct AlignedBatch {
-    storage: Vec<u8>,
-    start: usize,
-}
+/// One batch, on huge pages as glommio's are.
+pub struct AlignedBatch(Buffer);
 
 impl AsRef<[u8]> for AlignedBatch {
     fn as_ref(&self) -> &[u8] {
-        &self.storage[self.start..][..BATCH_BYTES]
+        &self.0
     }
 }
 
-// SAFETY: the bytes are initialized and on the heap, and `storage` is never resized, so they stay put when we move.
+// SAFETY: the bytes are initialized and in a mapping of their own, so they stay put when we move.
 unsafe impl IoBuf for AlignedBatch {
     fn read_ptr(&self) -> *const u8 {
         self.as_ref().as_ptr()
@@ -87,10 +82,10 @@ unsafe impl IoBuf for AlignedBatch {
     }
 }
 
-// SAFETY: as for `IoBuf`, and at least `BATCH_BYTES` of `storage` follow `start`.
+// SAFETY: as for `IoBuf`, and the buffer is `BATCH_BYTES` long.
 unsafe impl IoBufMut for AlignedBatch {
     fn write_ptr(&mut self) -> *mut u8 {
-        self.storage[self.start..].as_mut_ptr()
+        self.0.as_mut_ptr()
     }
 
     fn bytes_total(&mut self) -> usize {

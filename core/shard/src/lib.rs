@@ -14,6 +14,7 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
+mod allocator;
 mod disk;
 mod runtime;
 mod shard;
@@ -21,6 +22,7 @@ mod simulated;
 mod system_disk;
 mod uring_file;
 
+pub use allocator::Allocator;
 pub use disk::{Caching, Disk, DiskFile};
 pub use runtime::{Local, Runtime, Socket, Tokio, spawn};
 pub use shard::{Backend, Shard, allowed_cores, cpu_time};

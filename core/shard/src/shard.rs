@@ -1,12 +1,13 @@
 //! Starts a shard: one thread with its own single-threaded runtime.
 
 use crate::uring_file::IO_MEMORY_BYTES;
-use glommio::{LocalExecutorBuilder, Placement};
+use glommio::LocalExecutorBuilder;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::{cell::Cell, fmt, io, sync::mpsc, thread, time::Duration};
 
-/// A busy task delays timers and disk submissions by up to this long.
-const PREEMPT_INTERVAL: Duration = Duration::from_millis(2);
+/// glommio goes to sleep with tasks ready to run if it is due to preempt just as it is about to start them.
+/// That is rare with its default time slice, and a timer this short ends the nap.
+const WAKE_INTERVAL: Duration = Duration::from_millis(20);
 
 /// What a shard runs on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -95,11 +96,14 @@ fn run(backend: Backend, core: Option<usize>, main: impl Future<Output = ()>) ->
         sched_setaffinity(None, &only)?;
     }
     match backend {
-        Backend::Uring => LocalExecutorBuilder::new(Placement::Unbound)
-            .io_memory(IO_MEMORY_BYTES)
-            .preempt_timer(PREEMPT_INTERVAL)
-            .make()?
-            .run(main),
+        Backend::Uring => LocalExecutorBuilder::default().io_memory(IO_MEMORY_BYTES).make()?.run(async {
+            let _alarm = glommio::spawn_local(async {
+                loop {
+                    glommio::timer::sleep(WAKE_INTERVAL).await;
+                }
+            });
+            main.await;
+        }),
         Backend::Portable => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             tokio::task::LocalSet::new().block_on(&runtime, main);

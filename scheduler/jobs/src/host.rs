@@ -5,6 +5,7 @@ use crate::plan::Arguments;
 use crate::task::Sink;
 use crate::{Graph, Input, Output, OutputSize, Partition, Scatter, Task};
 use futures::StreamExt;
+use shardmill_base::limits::MIB;
 use shardmill_base::{ErrorKind, NodeId, Result, Token};
 use shardmill_client::local::LocalOutput;
 use shardmill_client::shuffle::Shuffle;
@@ -12,6 +13,9 @@ use shardmill_client::{BlockWriter, Client, WriteOptions};
 use shardmill_rpc::wire::{self, Request};
 use shardmill_rpc::{Calls, Incoming};
 use std::sync::Arc;
+
+/// A partition of the usual size arrives in one reply.
+const READ_BYTES_MAX: usize = 8 * MIB;
 
 struct Host {
     client: Client,
@@ -93,7 +97,7 @@ impl Host {
             }
             Work::Reduce(_, size, run) => {
                 let wire::Task { first_partition: first, partition_count: count, .. } = task.description;
-                let (input, read_bytes) = (open(&task.description.input)?, 2 * task.chunk_bytes());
+                let (input, read_bytes) = (open(&task.description.input)?, READ_BYTES_MAX.min(task.memory / 8));
                 let mut partition = Partition::new(control.runtime().clone(), input, first..first + count, read_bytes);
                 let mut output = self.output(task, *size)?;
                 for _ in 0..count {
@@ -120,12 +124,7 @@ impl Host {
                 output.part(id.map, (size == OutputSize::SameAsInput).then_some((input_offset, input_total)))?,
             ),
             None => {
-                let options = WriteOptions::default();
-                let options = WriteOptions {
-                    replicas: self.replicas,
-                    memory_bytes: options.memory_bytes.min(task.memory / 8),
-                    ..options
-                };
+                let options = WriteOptions { replicas: self.replicas, memory_bytes: task.memory / 4, ..<_>::default() };
                 Sink::Blocks(
                     BlockWriter::new(self.client.clone(), Token(task.job), options)?,
                     task.control.runtime().clone(),

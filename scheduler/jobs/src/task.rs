@@ -13,7 +13,7 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use tokio::runtime::Handle;
 
 /// Large enough that a push's batches are worth sending, and small enough to stay in the processor's cache.
-const CHUNK_BYTES_MAX: usize = 4 * MIB;
+const CHUNK_BYTES_MAX: usize = 2 * MIB;
 const CHUNK_BYTES_MIN: usize = 64 * KIB;
 
 /// One attempt at one task.

@@ -26,12 +26,7 @@ pub struct WriteOptions {
 
 impl Default for WriteOptions {
     fn default() -> Self {
-        Self {
-            replicas: REPLICAS_DEFAULT,
-            block_bytes: BLOCK_BYTES_DEFAULT,
-            replace: false,
-            memory_bytes: std::env::var("XW").map_or(64, |it| it.parse().unwrap()) * MIB,
-        }
+        Self { replicas: REPLICAS_DEFAULT, block_bytes: BLOCK_BYTES_DEFAULT, replace: false, memory_bytes: 64 * MIB }
     }
 }
 

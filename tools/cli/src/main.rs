@@ -11,6 +11,9 @@ use clap::{Parser, Subcommand};
 use shardmill_sdk::terminal::Terminal;
 use shardmill_sdk::{Run, builtin, run_at_terminal, serve_if_task_host};
 
+#[global_allocator]
+static ALLOCATOR: shardmill_shard::Allocator = shardmill_shard::Allocator;
+
 /// A storage and shuffle engine: sort a file on a laptop, or run a cluster.
 #[derive(Parser)]
 #[command(name = "shardmill", version)]

@@ -38,7 +38,7 @@ pub struct Options {
     /// The pool that status shows the node in
     #[arg(long, value_name = "NAME", default_value = "default")]
     pool: String,
-    /// Shards, and task slots [default: one per core]
+    /// Shards. There is a task slot for each [default: one per core]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=1024))]
     shards: Option<u16>,
     /// Memory for the node and its tasks [default: half of RAM]

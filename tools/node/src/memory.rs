@@ -8,6 +8,7 @@ const MEMORY_MIN: usize = 32 * MIB;
 const FIXED_BYTES: usize = 12 * MIB;
 /// With less than this for each core, fewer cores are used.
 const BYTES_PER_CORE_MIN: usize = 48 * MIB;
+const SECOND_SLOT_BYTES_MIN: usize = 512 * MIB;
 const TRANSFER_BYTES_MAX: usize = 192 * MIB;
 
 const _: () = assert!((MEMORY_MIN - FIXED_BYTES) * 3 / 10 >= TASK_MEMORY_MIN);
@@ -44,10 +45,12 @@ impl MemoryPlan {
             );
         }
         let per_shard = (memory - FIXED_BYTES) / shards;
+        // A lone slot would leave its core idle whenever its task waits for another node or a sync.
+        let slots = if per_shard >= SECOND_SLOT_BYTES_MIN { shards.max(2) } else { shards };
         Ok(Self {
             shards: shards as u16,
-            slots: shards as u16,
-            task_bytes: per_shard * 3 / 10,
+            slots: slots as u16,
+            task_bytes: per_shard * shards / slots * 3 / 10,
             shuffle_bytes: per_shard * 6 / 10,
             transfer_bytes: TRANSFER_BYTES_MAX.min(per_shard / 20),
         })
