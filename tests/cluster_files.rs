@@ -147,3 +147,20 @@ fn an_idle_writer_does_not_hold_up_the_next() {
     assert_eq!(idle.finish().0, Some(0));
     cluster.prints("shardmill fs cat /idle", &bytes);
 }
+
+#[test]
+fn a_writer_waits_for_a_restarting_node_and_uses_it_again() {
+    let mut cluster = Cluster::start(2, Cluster::SMALL_NODE);
+    let bytes = random_bytes(3 * MIB);
+    let leaving = cluster.nodes[1].take().unwrap();
+    leaving.signal(Signal::TERM);
+    leaving.finish();
+    cluster.write("in", &bytes);
+    let put = cluster.start("shardmill fs put in /file --block-size 1MiB");
+    std::thread::sleep(std::time::Duration::from_secs(1));
+    cluster.start_stopped_nodes(Cluster::SMALL_NODE);
+    assert_eq!(put.finish().0, Some(0));
+    assert_eq!(cluster.json("shardmill fs stat /file")["fewest_copies"], 2);
+    cluster.kill(1);
+    eventually("a dead node's copies do not count", || cluster.json("shardmill fs stat /file")["fewest_copies"] == 1);
+}

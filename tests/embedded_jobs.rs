@@ -117,3 +117,13 @@ fn a_file_sorted_onto_itself_keeps_its_mode_and_its_link() {
     here.run("shardmill job run sort link -o link --force");
     assert_eq!(here.text("stat -c %a secret; readlink link; cat secret"), "600\nsecret\na\nb\n");
 }
+
+#[test]
+fn descriptors_and_dangling_links_are_written_through() {
+    let here = Workspace::new();
+    here.run("printf 'b\\na\\n' >in && echo earlier >log && ln -s target link && mkdir empty");
+    here.run("shardmill job run sort in -o /dev/stdout --force >>log");
+    here.run("shardmill job run sort in -o link");
+    assert_eq!(here.text("cat log target"), "earlier\na\nb\na\nb\n");
+    here.fails("cd empty; shardmill job run sort ../in -o ./", 4, "working directory");
+}

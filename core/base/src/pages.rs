@@ -2,13 +2,11 @@
 //!
 //! A fault per small page costs eight times as much per byte, so buffers smaller than a huge page share arenas of them.
 
-use crate::limits::{KIB, MIB};
+use crate::limits::{HUGE_PAGE_BYTES, KIB, MIB};
 use memmap2::{Advice, MmapMut, MmapRaw, UncheckedAdvice};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 
-/// The kernel aligns a mapping for huge pages only if its length is a multiple of this.
-const HUGE_PAGE_BYTES: usize = 2 * MIB;
 const ARENA_BYTES: usize = 32 * MIB;
 /// A smaller buffer is not worth zeroing a huge page for, and a larger one would strand too much of an arena.
 const SHARED_BYTES: std::ops::RangeInclusive<usize> = 256 * KIB..=8 * MIB;
@@ -29,6 +27,7 @@ pub struct Pages {
 }
 
 fn map(length: usize) -> Arc<MmapRaw> {
+    // The kernel aligns a mapping for huge pages only if its length is a multiple of one.
     let is_huge = length >= HUGE_PAGE_BYTES;
     let map = MmapMut::map_anon(if is_huge { length.next_multiple_of(HUGE_PAGE_BYTES) } else { length })
         .expect("out of memory");

@@ -5,10 +5,8 @@
 //! can ask in time.
 
 use rustix::mm::{Advice, madvise};
-use shardmill_base::limits::{MIB, SECTOR_BYTES};
+use shardmill_base::limits::{HUGE_PAGE_BYTES, SECTOR_BYTES};
 use std::alloc::{GlobalAlloc, Layout, System};
-
-const HUGE_BYTES_MIN: usize = 4 * MIB;
 
 /// The system's allocator, with huge pages for large sector-aligned blocks. A binary that runs shards should use it.
 ///
@@ -18,12 +16,19 @@ const HUGE_BYTES_MIN: usize = 4 * MIB;
 /// ```
 pub struct Allocator;
 
-// SAFETY: every block comes from `System` and returns to it, with the caller's own layout.
+/// The layout to use in place of `layout`, if it is one for huge pages.
+///
+/// io_uring treats a registered buffer as small pages unless it is huge pages from end to end.
+fn huge(layout: Layout) -> Option<Layout> {
+    layout.align_to(HUGE_PAGE_BYTES).ok().filter(|_| layout.align() >= SECTOR_BYTES && layout.size() >= HUGE_PAGE_BYTES)
+}
+
+// SAFETY: every block comes from `System`, at least as aligned as asked, and returns to it with the same layout.
 unsafe impl GlobalAlloc for Allocator {
     unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises are passed on.
-        let block = unsafe { System.alloc(layout) };
-        if layout.align() >= SECTOR_BYTES && layout.size() >= HUGE_BYTES_MIN && !block.is_null() {
+        let block = unsafe { System.alloc(huge(layout).unwrap_or(layout)) };
+        if huge(layout).is_some() && !block.is_null() {
             // SAFETY: the block is ours, and the hint changes none of its bytes.
             let _ = unsafe { madvise(block.cast(), layout.size(), Advice::LinuxHugepage) };
         }
@@ -32,16 +37,26 @@ unsafe impl GlobalAlloc for Allocator {
 
     unsafe fn alloc_zeroed(&self, layout: Layout) -> *mut u8 {
         // SAFETY: the caller's promises are passed on.
-        unsafe { System.alloc_zeroed(layout) }
+        unsafe { System.alloc_zeroed(huge(layout).unwrap_or(layout)) }
     }
 
     unsafe fn realloc(&self, block: *mut u8, layout: Layout, size: usize) -> *mut u8 {
-        // SAFETY: the caller's promises are passed on.
-        unsafe { System.realloc(block, layout, size) }
+        // SAFETY: the caller's promises are passed on. A block that may be huge before or after is moved whole.
+        unsafe {
+            if layout.align() < SECTOR_BYTES {
+                return System.realloc(block, layout, size);
+            }
+            let moved = self.alloc(Layout::from_size_align_unchecked(size, layout.align()));
+            if !moved.is_null() {
+                moved.copy_from_nonoverlapping(block, size.min(layout.size()));
+                self.dealloc(block, layout);
+            }
+            moved
+        }
     }
 
     unsafe fn dealloc(&self, block: *mut u8, layout: Layout) {
         // SAFETY: the caller's promises are passed on.
-        unsafe { System.dealloc(block, layout) }
+        unsafe { System.dealloc(block, huge(layout).unwrap_or(layout)) }
     }
 }

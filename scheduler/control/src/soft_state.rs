@@ -110,11 +110,10 @@ impl SoftState {
     pub fn written(&mut self, state: &State, blocks: &[wire::Block]) {
         for block in blocks {
             for place in block.places.iter().filter(|place| state.nodes.get(NodeId(place.node)).is_some()) {
-                self.found(
-                    state,
-                    block.name.into(),
-                    Replica { node: NodeId(place.node), shard: place.shard, length: block.length },
-                );
+                let (id, node) = (block.name.into(), NodeId(place.node));
+                // The node may have restarted with other shards since, and its own report is then the newer.
+                let shard = self.replicas.complete(id, 0).find(|it| it.node == node).map_or(place.shard, |it| it.shard);
+                self.found(state, id, Replica { node, shard, length: block.length });
             }
         }
     }

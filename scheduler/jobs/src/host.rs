@@ -16,6 +16,8 @@ use std::sync::Arc;
 
 /// A partition of the usual size arrives in one reply.
 const READ_BYTES_MAX: usize = 8 * MIB;
+/// Other tasks keep the disk busy too, and a larger window would only fall out of the processor's cache.
+const WRITE_BYTES_MAX: usize = 32 * MIB;
 
 struct Host {
     client: Client,
@@ -64,8 +66,12 @@ impl Host {
         let Arguments { graph, files, partitions, replicas } = crate::plan::decode(&start.arguments)?;
         let graph =
             graph_named(&graph).ok_or_else(|| ErrorKind::Invalid.because(format!("the program has no job {graph}")))?;
+        if local_output.is_none() {
+            // This process is the job's own. Half of a task's memory is on the heap.
+            shardmill_base::buffer::set_pool_limit(usize::from(start.node.slots) * start.task_memory as usize / 2);
+        }
         let client = client.near(NodeId(start.node.id));
-        let input = Input::new(&client, files, graph.records, start.task_memory as usize / 8);
+        let input = Input::new(&client, files, graph.records, READ_BYTES_MAX.min(start.task_memory as usize / 8));
         Ok(Self { client, start, graph, input, partitions, replicas, local_output })
     }
 
@@ -124,7 +130,11 @@ impl Host {
                 output.part(id.map, (size == OutputSize::SameAsInput).then_some((input_offset, input_total)))?,
             ),
             None => {
-                let options = WriteOptions { replicas: self.replicas, memory_bytes: task.memory / 4, ..<_>::default() };
+                let options = WriteOptions {
+                    replicas: self.replicas,
+                    memory_bytes: WRITE_BYTES_MAX.min(task.memory / 8),
+                    ..<_>::default()
+                };
                 Sink::Blocks(
                     BlockWriter::new(self.client.clone(), Token(task.job), options)?,
                     task.control.runtime().clone(),

@@ -7,15 +7,20 @@ use futures::{FutureExt, TryFutureExt};
 use shardmill_base::{BlockId, Buffer, Error, ErrorKind, Result, Token, packet};
 use shardmill_chain::Chain;
 use shardmill_rpc::wire;
-use std::collections::VecDeque;
+use std::collections::{HashMap, VecDeque};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::sync::mpsc;
 
 /// How long a writer waits for enough nodes to come back.
 const PATIENCE: Duration = Duration::from_secs(10);
-/// A writer that has nothing to send for this long ends its block, so that it holds no memory on the nodes.
+/// A block ends once it has waited this long in all for bytes, so that a slow writer does not keep the nodes' memory.
 const IDLE_MAX: Duration = Duration::from_secs(5);
+/// How long a writer stays away from a node that it could not reach, and from one that refused it.
+const AVOID_UNREACHABLE: Duration = Duration::from_secs(1);
+const AVOID_REFUSING: Duration = Duration::from_secs(60);
+/// A block that gains nothing for this long fails, however many chains are on offer.
+const TROUBLE_MAX: Duration = Duration::from_secs(120);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 
 /// What all the blocks of one writer share.
@@ -25,8 +30,8 @@ pub(crate) struct Route {
     pub replicas: u8,
     /// The most bytes of one block that the whole chain has not yet synced.
     pub window: u64,
-    /// The nodes that have failed this writer.
-    pub avoid: Mutex<Vec<u64>>,
+    /// The nodes that have failed this writer, and until when.
+    pub avoid: Mutex<HashMap<u64, Instant>>,
 }
 
 pub(crate) struct BlockSender {
@@ -58,10 +63,12 @@ impl BlockSender {
                 blocks.push(wire::Block { grant: None, ..block });
             }
             let Err(fault) = sent else { continue };
-            let Some(node) = fault.node else { return Err(fault) };
+            let since = trouble.map_or_else(Instant::now, |(since, _)| since);
+            let Some(node) = fault.node.filter(|_| since.elapsed() < TROUBLE_MAX) else { return Err(fault) };
             tracing::info!(block = %id, %fault, "the chain broke, so the block is sealed");
-            self.route.avoid.lock().unwrap().push(node.0);
-            trouble = Some((trouble.map_or_else(Instant::now, |(since, _)| since), fault));
+            let avoid_for = if fault.kind == ErrorKind::Unreachable { AVOID_UNREACHABLE } else { AVOID_REFUSING };
+            self.route.avoid.lock().unwrap().insert(node.0, Instant::now() + avoid_for);
+            trouble = Some((since, fault));
             while let Some((offset, packets)) = self.unsynced.pop_back() {
                 // They get new checksums, which must not cover up damage since the first.
                 packet::verify(&packets, id, offset)?;
@@ -72,21 +79,21 @@ impl BlockSender {
 
     async fn allocate(&self, trouble: Option<&(Instant, Error)>) -> Result<wire::Block> {
         let Route { client, owner, replicas, avoid, .. } = &*self.route;
+        let since = trouble.map_or_else(Instant::now, |(since, _)| *since);
         loop {
-            let avoided = avoid.lock().unwrap().clone();
-            let retry_all = !avoided.is_empty();
+            avoid.lock().unwrap().retain(|_, until| *until > Instant::now());
+            let avoided = avoid.lock().unwrap().keys().copied().collect();
             let request =
                 wire::AllocateBlock { owner: owner.0, replicas: *replicas, near: client.near.0, avoid: avoided };
-            let error = match client.control.call(request).await {
-                Err(error) if error.kind == ErrorKind::Other && retry_all => error,
+            let too_few_nodes = match client.control.call(request).await {
+                Err(error) if error.kind == ErrorKind::Other => error,
                 allocated => return allocated,
             };
-            // Too few nodes are left. One that could not be reached may only be restarting.
-            if let Some((since, fault)) = trouble
-                && (fault.kind != ErrorKind::Unreachable || since.elapsed() > PATIENCE)
-            {
-                tracing::debug!(%error, "no other chain can take the block");
-                return Err(fault.clone());
+            // A node that is down may only be restarting. One that refused would refuse again.
+            match trouble {
+                Some((_, fault)) if fault.kind != ErrorKind::Unreachable => return Err(fault.clone()),
+                _ if since.elapsed() > PATIENCE => return Err(too_few_nodes),
+                _ => {}
             }
             avoid.lock().unwrap().clear();
             tokio::time::sleep(RETRY_PAUSE).await;
@@ -99,10 +106,14 @@ impl BlockSender {
         let chain = Chain::open(network, block.name, block.grant.clone(), capacity, &block.places).await?;
         // Each gives the length that it proves synced.
         let mut acknowledgements = VecDeque::<BoxFuture<'static, Result<u64>>>::new();
-        let (mut sent, mut sync_asked) = (0, 0);
+        let (mut sent, mut sync_asked, mut idle_left) = (0, 0, IDLE_MAX);
         loop {
             let next = match self.resend.pop_front() {
-                None => tokio::time::timeout(IDLE_MAX, self.queued.recv()).await.unwrap_or(None),
+                None => {
+                    let (began, next) = (Instant::now(), tokio::time::timeout(idle_left, self.queued.recv()).await);
+                    idle_left = idle_left.saturating_sub(began.elapsed());
+                    next.unwrap_or(None)
+                }
                 again => again,
             };
             let ended = next.is_none();

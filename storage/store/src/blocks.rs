@@ -114,7 +114,7 @@ impl Blocks {
         let id = self.next_segment.replace(self.next_segment.get() + u64::from(self.shards));
         let segment = Segment::open(&*self.disk, id, kind, self.distrust.clone()).await?;
         if kind == Kind::Durable {
-            self.disk.sync_names().await?;
+            segment.begin_log(&*self.disk).await?;
         }
         Ok(Rc::new(segment))
     }

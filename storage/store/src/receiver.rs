@@ -45,7 +45,7 @@ impl Receiver {
             return Err(ErrorKind::Invalid.because("the block's size or its chain's length is out of range"));
         }
         // Windows shrink as writers crowd in, so that few ever wait.
-        let ingest = &store.ingest[open.downstream.len().min(store.ingest.len() - 1)];
+        let ingest = &store.ingest[open.downstream.len()];
         let window = (ingest.available() / 8).clamp(SEND_BYTES, WINDOW_BYTES_MAX);
         let window = ingest.reserve(window.min(packet::framed_length(open.capacity) as usize)).await;
         let chain = || Chain::open(&store.network, open.name, grant, open.capacity, &open.downstream);

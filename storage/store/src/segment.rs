@@ -1,6 +1,6 @@
 //! A segment: a preallocated file that holds many blocks as extents, and the log beside it.
 
-use crate::segment_log::{self, Decoded, Record};
+use crate::segment_log::{self, Record};
 use futures::channel::oneshot;
 use futures::lock::Mutex;
 use shardmill_base::limits::{GIB, MIB, SECTOR_BYTES};
@@ -98,6 +98,12 @@ impl Segment {
         })
     }
 
+    /// Starts a new segment's log before it takes any data, so that data beside an empty log shows that the log was lost.
+    pub async fn begin_log(&self, disk: &dyn Disk) -> Result<()> {
+        self.write_group(&mut *self.log_length.lock().await, &[]).await?;
+        Ok(disk.sync_names().await?)
+    }
+
     /// Replays the log, and frees the space between the blocks that it finds.
     pub async fn recover(&mut self) -> Result<Vec<Record>> {
         let Some(log) = &self.log else { return Ok(Vec::new()) };
@@ -106,23 +112,23 @@ impl Segment {
         let length = log.length().await?;
         *self.log_length.get_mut() = length.next_multiple_of(SECTOR_BYTES as u64);
         let whole_sectors = length - length % SECTOR_BYTES as u64;
-        self.damaged = whole_sectors < length;
+        self.damaged = whole_sectors < length || length == 0;
         let mut blocks = HashMap::<BlockId, Record>::new();
         for start in (0..whole_sectors).step_by(MIB) {
             let sectors = log.read(start, MIB.min((whole_sectors - start) as usize)).await?;
             for (sector, position) in sectors.chunks(SECTOR_BYTES).zip((start..).step_by(SECTOR_BYTES)) {
                 match segment_log::decode(self.id, position, sector)? {
-                    Decoded::Valid(records) => blocks.extend(records.iter().map(|record| (record.block(), *record))),
-                    Decoded::Unwritten => {}
-                    Decoded::Damaged => self.damaged = true,
+                    Some(records) => blocks.extend(records.iter().map(|record| (record.block(), *record))),
+                    None => self.damaged = true,
                 }
             }
         }
         let mut blocks: Vec<_> = blocks.into_values().filter(|record| record.length != 0).collect();
         blocks.sort_by_key(|record| record.offset.get());
         self.blocks.set(blocks.len());
+        self.damaged &= self.data.length().await? > 0;
         if self.damaged {
-            tracing::warn!(segment = self.id, "the segment's log has a damaged sector, so its unlisted space is kept");
+            tracing::warn!(segment = self.id, "the segment's log is damaged or missing, so its unlisted space is kept");
             return Ok(blocks);
         }
         let mut gap_start = 0;
@@ -226,6 +232,7 @@ impl Segment {
     pub async fn remove_files(&self, disk: &dyn Disk) -> Result<()> {
         disk.remove(&self.kind.file_name(self.id)).await?;
         if self.log.is_some() {
+            disk.sync_names().await?;
             disk.remove(&log_name(self.id)).await?;
         }
         Ok(())

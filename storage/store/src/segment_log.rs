@@ -54,10 +54,10 @@ impl Sector {
     }
 }
 
-/// The sectors that hold `records`, for byte `position` of the log of `segment`.
+/// The sectors that hold `records`, for byte `position` of the log of `segment`. There is always one.
 pub fn encode(segment: u64, position: u64, records: &[Record]) -> Vec<u8> {
     let mut log = Vec::new();
-    for records in records.chunks(RECORDS_PER_SECTOR) {
+    for records in records.chunks(RECORDS_PER_SECTOR).chain(records.is_empty().then_some(records)) {
         let mut sector = Sector {
             magic: MAGIC,
             version: VERSION.into(),
@@ -73,23 +73,16 @@ pub fn encode(segment: u64, position: u64, records: &[Record]) -> Vec<u8> {
     log
 }
 
-pub enum Decoded<'a> {
-    Valid(&'a [Record]),
-    /// Space that a commit claimed and never reached.
-    Unwritten,
-    /// Torn by a power cut, or rotted since. Nothing tells which.
-    Damaged,
-}
-
-pub fn decode(segment: u64, position: u64, bytes: &[u8]) -> Result<Decoded<'_>> {
+/// `None` if the sector is damaged: torn by a power cut, or rotted since. Nothing tells which.
+pub fn decode(segment: u64, position: u64, bytes: &[u8]) -> Result<Option<&[Record]>> {
     let sector = Sector::ref_from_bytes(bytes).expect("the log is read in whole sectors");
     if sector.magic != MAGIC || sector.crc != sector.checksum() {
-        return Ok(if bytes.iter().all(|&byte| byte == 0) { Decoded::Unwritten } else { Decoded::Damaged });
+        return Ok(None);
     }
     if sector.version != VERSION {
         let message = format!("its log has format version {}, and this release reads {VERSION}", sector.version);
         return Err(ErrorKind::Invalid.because(message));
     }
     let in_place = sector.segment == segment && sector.position == position;
-    Ok(sector.records.get(..sector.count.get().into()).filter(|_| in_place).map_or(Decoded::Damaged, Decoded::Valid))
+    Ok(sector.records.get(..sector.count.get().into()).filter(|_| in_place))
 }

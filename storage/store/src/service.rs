@@ -5,7 +5,7 @@ use crate::receiver;
 use crate::shuffle::Worker;
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender};
 use futures::{StreamExt, stream};
-use shardmill_base::limits::{MIB, SEND_BYTES};
+use shardmill_base::limits::{MIB, REPLICAS_DEFAULT, REPLICAS_MAX, SEND_BYTES};
 use shardmill_base::{BlockId, Budget, Error, ErrorKind, NodeId, Result, Token, packet};
 use shardmill_rpc::wire::{self, Access, Request};
 use shardmill_rpc::{Answer, Calls, Credential, Incoming, Network, Outcome, Secret};
@@ -54,7 +54,7 @@ pub struct Store {
     pub(crate) network: Network,
     pub(crate) blocks: Rc<Blocks>,
     /// One per number of hops downstream. A stream waits only on a lower one, so crossing chains cannot deadlock.
-    pub(crate) ingest: [Budget; 3],
+    pub(crate) ingest: [Budget; REPLICAS_MAX as usize],
     reads: Budget,
     shuffles: Rc<Worker>,
     events: UnboundedSender<Event>,
@@ -68,7 +68,10 @@ impl Store {
         Ok(Rc::new(Self {
             secret: settings.secret.clone(),
             network: Network::on_shard(settings.secret.credential(Credential::CLUSTER)),
-            ingest: std::array::from_fn(|_| Budget::new(SEND_BYTES.max(settings.transfer_bytes / 3))),
+            ingest: std::array::from_fn(|hops| {
+                let share = if hops < REPLICAS_DEFAULT.into() { 4 } else { 64 };
+                Budget::new(SEND_BYTES.max(settings.transfer_bytes / share))
+            }),
             reads: Budget::new(settings.transfer_bytes),
             shuffles: Worker::new(blocks.clone(), settings.shuffle_bytes, events.clone()),
             term: Cell::new(0),

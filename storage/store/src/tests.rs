@@ -5,7 +5,7 @@ use crate::segment::Kind;
 use bytes::Bytes;
 use shardmill_base::packet::{self, DATA_BYTES};
 use shardmill_base::{BlockId, ErrorKind, Result, Token};
-use shardmill_shard::{Backend, Local, Runtime, Shard, SimulatedDisk};
+use shardmill_shard::{Backend, Caching, Disk, Local, Runtime, Shard, SimulatedDisk};
 use std::{collections::HashMap, io, rc::Rc, time::Duration};
 
 fn on_a_shard<F: Future<Output = ()>>(test: impl FnOnce() -> F + Send + 'static) {
@@ -149,10 +149,26 @@ fn a_rotted_log_sector_hides_only_its_own_blocks_and_frees_nothing() {
             write(&blocks, serial, 10, drop).await.unwrap();
         }
         settle().await;
-        disk.flip_bit("00000000.log", 4096 + 40);
+        disk.flip_bit("00000000.log", 2 * 4096 + 40);
         let blocks = open(&disk).await.unwrap();
         assert!(holds(&blocks, 1, 10).await && !holds(&blocks, 2, 10).await && holds(&blocks, 3, 10).await);
-        disk.flip_bit("00000000.log", 4096 + 40);
+        disk.flip_bit("00000000.log", 2 * 4096 + 40);
         assert!(holds(&open(&disk).await.unwrap(), 2, 10).await);
+    });
+}
+
+#[test]
+fn a_segment_whose_log_is_lost_is_kept() {
+    on_a_shard(async || {
+        let disk = SimulatedDisk::default();
+        write(&open(&disk).await.unwrap(), 1, 10, drop).await.unwrap();
+        settle().await;
+        let log = disk.open("00000000.log", Caching::Direct).await.unwrap();
+        log.deallocate(0..log.length().await.unwrap()).await.unwrap();
+        let kept = disk.used_bytes();
+        open(&disk).await.unwrap();
+        disk.remove("00000000.log").await.unwrap();
+        open(&disk).await.unwrap();
+        assert!(kept > 0 && disk.used_bytes() == kept);
     });
 }

@@ -131,7 +131,7 @@ pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
             };
             terminal.report(&entries.iter().map(as_json).collect(), lines)
         }
-        Command::Stat { path } => stat(&client.stat(&path).await?, terminal),
+        Command::Stat { path } => stat(&client.stat(&path).await?, &client.control().live_nodes().await?, terminal),
         Command::Rm { paths, recursive } => each(paths, async |path| client.remove(path, recursive).await).await,
         Command::Mkdir { paths } => each(paths, async |path| client.make_directory(path).await).await,
     }
@@ -212,9 +212,11 @@ fn as_json(entry: &wire::Entry) -> serde_json::Value {
     json!({ "path": entry.path, "type": kind(entry), "bytes": entry.length, "replicas": entry.replicas, "modified": modified(entry) })
 }
 
-fn stat(entry: &wire::Entry, terminal: &Terminal) -> Result<()> {
+fn stat(entry: &wire::Entry, live: &[wire::Node], terminal: &Terminal) -> Result<()> {
     let mut rows = vec![("path", entry.path.clone()), ("type", kind(entry).into()), ("modified", modified(entry))];
-    let (mut json, fewest) = (as_json(entry), entry.blocks.iter().map(|block| block.places.len()).min());
+    let copies =
+        |block: &wire::Block| block.places.iter().filter(|place| live.iter().any(|node| node.id == place.node)).count();
+    let (mut json, fewest) = (as_json(entry), entry.blocks.iter().map(copies).min());
     (json["blocks"], json["fewest_copies"]) = (entry.blocks.len().into(), fewest.into());
     if !entry.is_directory {
         rows.push(("size", format!("{} ({} bytes)", ByteSize(entry.length), entry.length)));

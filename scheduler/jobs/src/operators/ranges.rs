@@ -5,8 +5,6 @@ use crate::{Input, Task};
 use shardmill_base::Result;
 use shardmill_base::limits::KIB;
 
-/// Sorted input can be cut only where it was probed, so there are more probes than partitions.
-const PROBES_PER_PARTITION: u64 = 2;
 const PROBES_MIN: u64 = 64;
 const PROBES_MAX: u64 = 8192;
 const PROBE_BYTES: usize = 16 * KIB;
@@ -31,7 +29,8 @@ impl<'a> Ranges<'a> {
         if task.partitions() == 1 {
             return Ok(Vec::new());
         }
-        let probes = (PROBES_PER_PARTITION * u64::from(task.partitions())).clamp(PROBES_MIN, PROBES_MAX);
+        // Sorted input can be cut only where it was probed, so each partition needs a probe.
+        let probes = u64::from(task.partitions()).clamp(PROBES_MIN, PROBES_MAX);
         let key_bytes_max = (task.memory() / 2 / (probes as usize * KEYS_PER_PROBE)).max(16);
         let stride = input.length() as f64 / probes as f64;
         let probe_every_nth = |first: u64| -> Result<Vec<Box<[u8]>>> {

@@ -12,10 +12,12 @@ use std::fs::{self, File};
 use std::io::{self, Write};
 use std::ops::Range;
 use std::os::fd::AsFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Condvar, Mutex};
 use tokio::runtime::Handle;
 
+const DESCRIPTORS: [&str; 4] = ["/dev/stdout", "/dev/stderr", "/dev/fd", "/proc/self/fd"];
 const WRITES_IN_FLIGHT: usize = 8;
 const WRITE_BYTES_MIN: usize = 64 * KIB;
 const WRITE_BYTES_MAX: usize = 4 * MIB;
@@ -70,7 +72,15 @@ fn exists() -> shardmill_base::Error {
 impl Staging {
     fn beside(destination: &Path, replace: bool) -> Result<Self> {
         // A link is followed, as a plain write would, and not replaced.
-        let destination = fs::canonicalize(destination).or_else(|_| std::path::absolute(destination))?;
+        let mut destination = std::path::absolute(destination)?;
+        while let Err(error) = fs::metadata(&destination)
+            && error.kind() == io::ErrorKind::NotFound
+            && let Ok(target) = fs::read_link(&destination)
+        {
+            destination.pop();
+            destination.push(target);
+        }
+        let destination = fs::canonicalize(&destination).unwrap_or(destination);
         let parent = destination.parent().unwrap_or(&destination);
         let scratch = Scratch::create(parent).context(|| format!("directory {}", parent.display()))?;
         Ok(Self { scratch, destination, replace })
@@ -84,7 +94,6 @@ impl Staging {
         let (from, to) = (self.path(), &self.destination);
         if let Ok(replaced) = fs::metadata(to) {
             // Only root may keep another's ownership, but nobody may widen who can read.
-            use std::os::unix::fs::MetadataExt;
             let _ = std::os::unix::fs::chown(&from, Some(replaced.uid()), Some(replaced.gid()));
             fs::set_permissions(&from, replaced.permissions())?;
         }
@@ -117,6 +126,10 @@ impl LocalOutput {
     fn open_sink(target: &LocalTarget, replace: bool, runtime: &Handle, write_bytes: usize) -> Result<Sink> {
         match target {
             LocalTarget::StandardOutput => Ok(Sink::Stream(io::stdout().as_fd().try_clone_to_owned()?.into())),
+            // These name a descriptor that the caller has opened, not a file to replace.
+            LocalTarget::File(path) if DESCRIPTORS.iter().any(|name| path.starts_with(name)) => {
+                Ok(Sink::Stream(File::options().append(true).open(path)?))
+            }
             LocalTarget::File(path) => match fs::metadata(path) {
                 Ok(found) if found.is_dir() => {
                     Err(ErrorKind::Conflict.because("it is a directory; end the path with / to write into it"))
@@ -135,6 +148,14 @@ impl LocalOutput {
                 if path.exists() && !fs::read_dir(path).is_ok_and(|mut entries| entries.next().is_none()) {
                     return Err(ErrorKind::Conflict
                         .because("it exists and is not an empty directory; remove it or choose another"));
+                }
+                let is_in_use = |it: fs::Metadata| {
+                    fs::metadata(".").is_ok_and(|here| (here.dev(), here.ino()) == (it.dev(), it.ino()))
+                        || fs::metadata(path.join("..")).is_ok_and(|parent| parent.dev() != it.dev())
+                };
+                if fs::metadata(path).is_ok_and(is_in_use) {
+                    let cause = "the working directory or a mount point cannot be replaced; name a new directory in it";
+                    return Err(ErrorKind::Conflict.because(cause));
                 }
                 // A rename replaces a directory only if it is empty.
                 let staging = Staging::beside(path, true)?;

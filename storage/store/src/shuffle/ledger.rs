@@ -21,6 +21,7 @@ pub struct Ledger {
     winners: Option<BTreeSet<MapAttempt>>,
     /// The partitions' totals count the winners only.
     settled: bool,
+    pub has_losers: bool,
 }
 
 fn writer_of(batch: &Header) -> MapAttempt {
@@ -72,7 +73,8 @@ impl Ledger {
         if *self.winners.get_or_insert_with(|| winners.clone()) != winners {
             return Err(ErrorKind::Conflict.because("the shuffle was finalized with other winners"));
         }
-        self.settled |= self.writers.iter().all(|(attempt, writer)| writer.pushes == 0 || winners.contains(attempt));
+        self.has_losers = self.writers.iter().any(|(attempt, writer)| writer.pushes > 0 && !winners.contains(attempt));
+        self.settled |= !self.has_losers;
         Ok(!self.settled)
     }
 

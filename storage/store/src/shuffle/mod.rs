@@ -172,7 +172,10 @@ impl Worker {
                 layer.read(&self.blocks, read.partition, cursor.offset, room, room == bytes).await?;
             cursor.offset += total_length(&batches) as u64;
             room = room.saturating_sub(total_length(&batches));
-            batches.retain(|batch| batch::Header::peek(batch).is_none_or(|it| !shuffle.borrow().ledger.is_loser(&it)));
+            if shuffle.borrow().ledger.has_losers {
+                batches
+                    .retain(|batch| batch::Header::peek(batch).is_none_or(|it| !shuffle.borrow().ledger.is_loser(&it)));
+            }
             // A slice keeps its whole push in memory, so slices are lent only while memory is plentiful.
             if layer.memory_bytes() > 0 && !batches.is_empty() && self.memory.available() < self.memory.capacity() / 2 {
                 batches = vec![Buffer::concat(&batches).freeze()];
