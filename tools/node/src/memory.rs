@@ -51,7 +51,8 @@ impl MemoryPlan {
             shards: shards as u16,
             slots: slots as u16,
             task_bytes: per_shard * shards / slots * 3 / 10,
-            shuffle_bytes: per_shard * 6 / 10,
+            // The shares leave some over, for what the heap keeps after it is freed.
+            shuffle_bytes: per_shard * 45 / 100,
             transfer_bytes: TRANSFER_BYTES_MAX.min(per_shard / 20),
         })
     }

@@ -78,9 +78,9 @@ impl Terminal {
     ///
     /// Ctrl-C drops the command's future, so whatever it holds cleans up.
     pub fn run(self, log_filter: &str, command: impl AsyncFnOnce(&Self) -> Result<()>) -> ! {
-        // openraft warns of things that are normal in every election.
+        // These libraries warn of what is normal: an election, and the usual limit on locked memory.
         let filter = EnvFilter::try_from_env("SHARDMILL_LOG")
-            .unwrap_or_else(|_| EnvFilter::new(format!("openraft=error,{log_filter}")));
+            .unwrap_or_else(|_| EnvFilter::new(format!("openraft=error,glommio=error,{log_filter}")));
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false);
         let _ = logs.with_ansi(io::stderr().is_terminal()).try_init();
         let files = getrlimit(Resource::Nofile);
