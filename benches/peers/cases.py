@@ -1,12 +1,14 @@
 """What is compared with what, and the targets."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 import contenders
+import create
 import inputs
+import repair
 from engines import CORES
 from measure import MIB, Sample
 from options import Options
@@ -16,6 +18,8 @@ RECORDS = 20_000_000
 SMALL_RECORDS = 10
 DICTIONARY_COPIES = 25
 MEMORY_MIB = 512
+SMALL_FILES = 30_000
+READ_SECONDS = 10
 
 Contender = Callable[[Path, Path], Sample]
 
@@ -32,6 +36,8 @@ class Case:
     rivals: tuple[str, ...] = ()
     peak_rss_bytes_max: float | None = None
     cpu_seconds_per_gib_max: float | None = None
+    # Limits on the medians of Shardmill's `Sample.details`.
+    details_max: dict[str, float] = field(default_factory=dict)
     output_is_input: bool = False
 
 
@@ -80,6 +86,15 @@ def define(name: str, options: Options, shardmill: Path, bare_chain: Callable[[]
         case "cat":
             ours = partial(contenders.cat, shardmill)
             return Case(name, records(), ours, {"fio": contenders.fio_read}, speedup_min=0.85, output_is_input=True)
+        case "create":
+            source = inputs.noise(options.dir, round(SMALL_FILES * options.scale) * create.FILE_BYTES)
+            return Case(name, source, partial(create.ours, shardmill), {"SeaweedFS": create.weed}, speedup_min=3)
+        case "repair":
+            ours = partial(repair.quiet, shardmill)
+            return Case(name, records(), ours, {"fio": contenders.fio_copy}, speedup_min=0.75, output_is_input=True)
+        case "repair-reads":
+            ours = partial(repair.under_reads, shardmill, max(1, round(READ_SECONDS * options.scale)))
+            return Case(name, records(), ours, {}, details_max={repair.SLOWDOWN: 2}, output_is_input=True)
         case "sort-small":
             source = inputs.records(options.dir, SMALL_RECORDS)
             peers = {"DuckDB CLI": contenders.small_duckdb_sort}

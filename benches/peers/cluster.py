@@ -1,18 +1,21 @@
-"""A three-node Shardmill cluster on loopback that lasts for one run."""
+"""A Shardmill cluster on loopback that lasts for one run."""
 
 import hashlib
+import json
 import subprocess
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
 
 import measure
-from measure import Command, Sample
+from measure import BenchmarkError, Command, Sample
 
+REPLICAS = 3
 START_SECONDS_MAX = 60
 STOP_SECONDS_MAX = 30
 
@@ -25,10 +28,21 @@ class Cluster:
 
     def run(self, *arguments: str | Path) -> Sample:
         """Times a client, its output going to /dev/null. The CPU time covers the cluster's processes too."""
-        before = self._cpu_seconds()
-        client, _ = measure.run(self._command(*arguments), discard_output=True)
-        assert client.cpu_seconds is not None
-        return Sample(client.seconds, client.cpu_seconds + self._cpu_seconds() - before)
+        return self._timed(*arguments, discard_output=True)[0]
+
+    def bench(self, *arguments: str) -> tuple[Sample, dict[str, float]]:
+        """Times a load of `shardmill bench` like `run`, and returns its first phase too."""
+        sample, printed = self._timed("bench", *arguments, "--json", discard_output=False)
+        return sample, json.loads(printed)["phases"][0]
+
+    def status(self) -> Any:
+        return json.loads(measure.run(self._command("cluster", "status", "--json"))[1])
+
+    def kill(self, pid: int) -> None:
+        node = next((child for child in self.up.children(recursive=True) if child.pid == pid), None)
+        if node is None:
+            raise BenchmarkError(f"process {pid} is not a node of this cluster")
+        node.kill()
 
     def digest(self, path: str) -> str:
         command = self._command("fs", "cat", path)
@@ -44,21 +58,21 @@ class Cluster:
     def _command(self, *arguments: str | Path) -> Command:
         return [self.shardmill, *arguments, "--cluster", self.file]
 
+    def _timed(self, *arguments: str | Path, discard_output: bool) -> tuple[Sample, str]:
+        before = self._cpu_seconds()
+        client, printed = measure.run(self._command(*arguments), discard_output=discard_output)
+        assert client.cpu_seconds is not None
+        return Sample(client.seconds, client.cpu_seconds + self._cpu_seconds() - before), printed
+
     def _cpu_seconds(self) -> float:
-        total = 0.0
-        for process in [self.up, *self.up.children(recursive=True)]:
-            # A process that has ended is counted among its parent's children.
-            with suppress(psutil.NoSuchProcess):
-                times = process.cpu_times()
-                total += times.user + times.system + times.children_user + times.children_system
-        return total
+        return measure.cpu_seconds([self.up, *self.up.children(recursive=True)])
 
 
 @contextmanager
-def start(shardmill: Path, scratch: Path) -> Iterator[Cluster]:
+def start(shardmill: Path, scratch: Path, nodes: int = REPLICAS) -> Iterator[Cluster]:
     """A new cluster for every run, so that none overwrites used space and no idle node runs beside a peer."""
     file, log = scratch / "cluster/cluster.toml", scratch / "cluster.log"
-    command: Command = [shardmill, "up", "--nodes", "3", "--dir", file.parent]
+    command: Command = [shardmill, "up", "--nodes", str(nodes), "--dir", file.parent]
     with log.open("wb") as output:
         up = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:

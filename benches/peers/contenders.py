@@ -11,9 +11,9 @@ from pathlib import Path
 import cluster
 import engines
 import measure
+from cluster import REPLICAS
 from measure import MIB, BenchmarkError, Command, Sample
 
-REPLICAS = 3
 SMALL_REPEATS = 50
 
 
@@ -102,16 +102,24 @@ def fio_read(source: Path, scratch: Path) -> Sample:
     return _fio("read", 1, source, scratch)
 
 
-def _fio(direction: str, files: int, source: Path, scratch: Path) -> Sample:
-    """The time for `files` times the input's bytes at the rate fio reports, which leaves out its start-up."""
+def fio_copy(source: Path, scratch: Path) -> Sample:
+    """One job reads a file while another writes a new one, as repair does."""
+    _fio("write", 1, source, scratch)
+    measure.settle(source)
+    return _fio("read", 1, source, scratch, "--name=copy", "--rw=write")
+
+
+def _fio(direction: str, files: int, source: Path, scratch: Path, *other_job: str) -> Sample:
+    """The time for `files` times the input's bytes at fio's rate in its slower direction, without its start-up."""
     size = source.stat().st_size
     directory = str(scratch).replace(":", r"\:")
-    shape = [f"--directory={directory}", f"--rw={direction}", f"--numjobs={files}", f"--size={round(size / MIB)}m"]
+    shape = [f"--directory={directory}", f"--numjobs={files}", f"--size={round(size / MIB)}m"]
     method = ["--ioengine=io_uring", "--direct=1", "--bs=1m", "--iodepth=8", "--fallocate=native", "--end_fsync=1"]
-    _, printed = measure.run(["fio", "--output-format=json", "--name=fio", "--group_reporting", *shape, *method])
+    jobs = ["--name=fio", f"--rw={direction}", *other_job]
+    _, printed = measure.run(["fio", "--output-format=json", "--group_reporting", *shape, *method, *jobs])
     # fio may print notes before its report.
-    report = json.loads(printed[printed.index("{") :])
-    return Sample(files * size / report["jobs"][0][direction]["bw_bytes"])
+    (group,) = json.loads(printed[printed.index("{") :])["jobs"]
+    return Sample(files * size / min(group[each]["bw_bytes"] for each in ("read", "write") if group[each]["io_bytes"]))
 
 
 def _repeat(once: Callable[[Path], float], source: Path, scratch: Path) -> Sample:

@@ -26,6 +26,12 @@ def text(directory: Path, copies: float) -> Path:
     return _cached(directory / f"gcide-{copies:g}.txt", _text_chunks(copies))
 
 
+def noise(directory: Path, size: int) -> Path:
+    """Bytes that do not compress. `size` is a multiple of 8."""
+    words = _splitmix64(np.arange(1, size // 8 + 1, dtype=np.uint64))
+    return _cached(directory / f"noise-{size}.bin", iter([words.astype("<u8").tobytes()]))
+
+
 def _cached(path: Path, chunks: Iterator[bytes]) -> Path:
     if not path.exists():
         print(f"making {path}", file=sys.stderr)

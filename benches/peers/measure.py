@@ -6,9 +6,12 @@ import shlex
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, field
 from pathlib import Path
+
+import psutil
 
 MIB = 2**20
 GIB = 2**30
@@ -28,6 +31,8 @@ class Sample:
     peak_rss_bytes: int | None = None
     # The output's SHA-256, where it can be compared with another's.
     digest: str | None = None
+    # Figures that only this case has, by their names in the report.
+    details: dict[str, float] = field(default_factory=dict)
 
 
 def run(command: Command, *, discard_output: bool = False) -> tuple[Sample, str]:
@@ -55,6 +60,16 @@ def run(command: Command, *, discard_output: bool = False) -> tuple[Sample, str]
 def _forget_own_peak_rss() -> None:
     """A child's peak RSS starts from its parent's, and making the inputs raised ours."""
     Path("/proc/self/clear_refs").write_text("5")
+
+
+def cpu_seconds(processes: Iterable[psutil.Process]) -> float:
+    total = 0.0
+    for process in processes:
+        # A process that has ended is counted among its parent's children.
+        with suppress(psutil.NoSuchProcess):
+            times = process.cpu_times()
+            total += times.user + times.system + times.children_user + times.children_system
+    return total
 
 
 def failure(command: Command, problem: str, log: bytes) -> BenchmarkError:

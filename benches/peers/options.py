@@ -14,6 +14,9 @@ CASES = {
     "sort-cluster": "sort 2 GB on three node processes, against Spark",
     "put": "put 2 GB with three replicas, against fio and the bare chains",
     "cat": "read 2 GB from three node processes, against fio",
+    "create": "create 30,000 files of 1 KiB with three replicas, against SeaweedFS (needs micromamba)",
+    "repair": "repair after losing one node of four, against fio reading and writing at once",
+    "repair-reads": "read 1 MiB ranges during that repair, against the same reads before it",
     "sort-small": "sort 1 KB, whole process, against DuckDB's CLI",
     "sort-text": "sort 1 GB of text, embedded, against GNU sort and DuckDB (no target)",
 }
@@ -46,7 +49,7 @@ def parse() -> Options:
         "--dir",
         type=_absolute,
         default=ROOT / "target/peers/data",
-        help="for inputs and outputs, on the disk to measure; needs about 15 GB (default: target/peers/data)",
+        help="for inputs and outputs, on the disk to measure; needs about 20 GB (default: target/peers/data)",
     )
     add("--shardmill", type=_program, metavar="PATH", help="use this binary instead of building one")
     add("--bare-chain", type=_program, metavar="PATH", help="the same for shardmill-bare-chain")
@@ -74,4 +77,4 @@ def _program(text: str) -> Path:
 
 
 if __name__ == "__main__":
-    parse()
+    print("chosen:", *parse().cases)

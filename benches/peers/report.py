@@ -25,6 +25,7 @@ class Figures:
     shardmill_speedup: float
     cpu_seconds_per_gib: float | None
     peak_rss_mib: float | None
+    details: dict[str, float]
     samples: list[Sample]
 
 
@@ -54,7 +55,8 @@ def summarize(case: Case, samples: dict[str, list[Sample]]) -> Result:
         cpu = [sample.cpu_seconds * GIB / size for sample in runs if sample.cpu_seconds is not None]
         peak = max((sample.peak_rss_bytes / MIB for sample in runs if sample.peak_rss_bytes), default=None)
         cpu_median = statistics.median(cpu) if cpu else None
-        programs[name] = Figures(seconds, size / MIB / seconds, seconds / ours, cpu_median, peak, runs)
+        details = {key: statistics.median(sample.details[key] for sample in runs) for key in runs[0].details}
+        programs[name] = Figures(seconds, size / MIB / seconds, seconds / ours, cpu_median, peak, details, runs)
     return Result(case.name, size, programs, list(_targets(case, programs)))
 
 
@@ -67,6 +69,8 @@ def _targets(case: Case, programs: dict[str, Figures]) -> Iterator[Target]:
         yield _at_most("peak RSS, MiB", programs[SHARDMILL].peak_rss_mib, case.peak_rss_bytes_max / MIB)
     if case.cpu_seconds_per_gib_max is not None:
         yield _at_most("CPU s per GiB", programs[SHARDMILL].cpu_seconds_per_gib, case.cpu_seconds_per_gib_max)
+    for key, limit in case.details_max.items():
+        yield _at_most(key, programs[SHARDMILL].details[key], limit)
 
 
 def _at_most(measure: str, value: float | None, limit: float) -> Target:
@@ -93,13 +97,20 @@ def as_markdown(results: list[Result], options: Options) -> str:
             for name, figures in result.programs.items()
         ),
     )
+    rows = [
+        [result.case, name, key, f"{value:.2f}"]
+        for result in results
+        for name, program in result.programs.items()
+        for key, value in program.details.items()
+    ]
+    details = [_table(["Case", "Program", "Measure", "Median"], rows)] if rows else []
     verdicts = [
         [result.case, each.measure, f"{each.value:.2f}", f"{each.bound} {each.limit:g}", _verdict(each)]
         for result in results
         for each in result.targets
     ]
     targets = [_table(["Case", "Measure", "Result", "Target", "Verdict"], verdicts)] if verdicts else []
-    return "\n\n".join([setting, figures, *targets])
+    return "\n\n".join([setting, figures, *details, *targets])
 
 
 def _cells(name: str, figures: Figures) -> list[str]:
