@@ -1,7 +1,7 @@
 //! Files on a cluster of real processes: what is closed stays, and what is read is right.
 
 use crate::harness::{Cluster, eventually};
-use crate::inputs::{MIB, random_bytes};
+use crate::inputs::{MIB, crc32, lines, random_bytes};
 use rustix::process::Signal;
 use std::io::Write;
 
@@ -22,30 +22,9 @@ fn files_of_every_awkward_length_come_back_on_both_backends() {
         }
         let file = cluster.json("shardmill fs stat mill:/a/b");
         assert!(file["blocks"] == 3 && file["fewest_copies"] == 3, "{file}");
-        cluster.run("shardmill fs rm -r /a");
+        cluster.run("shardmill fs rm --skip-trash -r /a");
         cluster.wait_until_empty();
     }
-}
-
-#[test]
-fn the_namespace_commands_do_what_they_say() {
-    let cluster = Cluster::start(1, Cluster::SMALL_NODE);
-    cluster.write("ünï code", "hello");
-    cluster.run("shardmill fs mkdir /a/b /c");
-    cluster.run("shardmill fs put 'ünï code' /a/");
-    cluster.run("echo piped | shardmill fs put - \"$(printf '/a/b/new\\nline')\"");
-    assert_eq!(cluster.text("shardmill fs ls -r"), "/a/\n/a/b/\n/a/b/new\\nline\n/a/ünï code\n/c/\n");
-    assert_eq!(cluster.json("shardmill fs ls /a/b")[0]["path"], "/a/b/new\nline");
-    cluster.prints("shardmill fs get '/a/ünï code' -", b"hello");
-    cluster.fails("shardmill fs put 'ünï code' /a/", 4, "--force");
-    cluster.fails("shardmill fs get '/a/ünï code' .", 4, "--force");
-    cluster.fails("shardmill fs put missing /m", 3, "missing");
-    cluster.fails("shardmill fs cat /missing", 3, "/missing");
-    cluster.fails("shardmill fs cat /a", 1, "directory");
-    cluster.fails("shardmill fs rm /a", 4, "-r");
-    cluster.fails("shardmill fs ls a", 2, "starts with /");
-    cluster.run("shardmill fs mkdir $(seq -f /c/%g 1001)");
-    assert_eq!(cluster.text("shardmill fs ls /c").lines().count(), 1001);
 }
 
 #[test]
@@ -67,42 +46,71 @@ fn a_reader_passes_over_corrupt_and_dead_replicas_and_never_gives_wrong_bytes() 
     let bytes = random_bytes(MIB);
     cluster.write("in", &bytes);
     cluster.run("shardmill fs put in /file");
-    let corrupt = |cluster: &Cluster, node| {
-        let segment = &cluster.segment_files(node)[0];
-        cluster.run(&format!("printf garbage | dd of={segment} bs=1 seek=500000 conv=notrunc,fsync"));
-    };
-    corrupt(&cluster, 1);
+    cluster.run("shardmill cluster safemode on");
+    cluster.corrupt(1, 500_000);
     cluster.kill(2);
     (0..8).for_each(|_| cluster.prints("shardmill fs cat /file", &bytes));
     cluster.start_stopped_nodes(Cluster::SMALL_NODE);
-    [0, 2].into_iter().for_each(|node| corrupt(&cluster, node));
+    [0, 2].into_iter().for_each(|node| cluster.corrupt(node, 500_000));
     cluster.fails("shardmill fs get /file out", 6, "fails its checksum");
     assert!(!cluster.path("out").exists());
 }
 
 #[test]
-fn a_write_goes_on_when_a_replica_dies_or_the_control_member_restarts() {
+fn a_write_outlives_a_restart_of_any_of_three_nodes_and_gets_its_three_replicas_back() {
     let bytes = random_bytes(60 * MIB);
-    for (victim, comes_back) in [(1, false), (0, true)] {
+    for victim in [0, 1] {
         let mut cluster = Cluster::start(3, Cluster::SMALL_NODE);
         let mut put = cluster.start("shardmill fs put - /file");
-        let mut input = put.0.stdin.take().unwrap();
-        input.write_all(&bytes[..40 * MIB]).unwrap();
+        put.feed(&bytes[..40 * MIB]);
         cluster.kill(victim);
-        if comes_back {
+        if victim == 0 {
             cluster.start_stopped_nodes(Cluster::SMALL_NODE);
         }
-        input.write_all(&bytes[40 * MIB..]).unwrap();
-        drop(input);
-        let (code, errors) = put.finish();
-        assert_eq!(code, Some(0), "{errors}");
-        assert!(
-            cluster.json("shardmill fs stat /file")["blocks"].as_u64() >= Some(2),
-            "the broken block was not sealed"
-        );
+        put.feed(&bytes[40 * MIB..]);
+        put.succeed();
+        let blocks = cluster.holders("/file").len();
+        assert!(blocks >= 2, "the broken block was not sealed");
+        cluster.start_stopped_nodes(Cluster::SMALL_NODE);
+        cluster.wait_until_healed(3 * blocks);
         cluster.kill(2);
         cluster.prints("shardmill fs cat /file", &bytes);
     }
+}
+
+#[test]
+fn writers_and_readers_pass_over_a_node_that_stalls() {
+    let (cluster, bytes) = (Cluster::start(3, Cluster::SMALL_NODE), random_bytes(50 * MIB));
+    let mut put = cluster.start("shardmill fs put - /file");
+    put.feed(&bytes[..20 * MIB]);
+    cluster.signal(1, Signal::STOP);
+    put.feed(&bytes[20 * MIB..]);
+    put.succeed();
+    cluster.signal(1, Signal::CONT);
+    cluster.wait_until_healed(3 * cluster.holders("/file").len());
+    cluster.signal(2, Signal::STOP);
+    (0..4).for_each(|_| cluster.prints("shardmill fs cat /file", &bytes));
+}
+
+#[test]
+fn a_chain_that_breaks_in_a_record_seals_before_it_and_the_short_copy_never_counts() {
+    let text =
+        lines(50 * MIB, |random, _| "x".repeat(if random.u8(..50) == 0 { 1_500_000 } else { random.usize(..900) }));
+    let mut cluster = Cluster::start(3, Cluster::SMALL_NODE);
+    cluster.write("in", &text);
+    let mut put = cluster.start("shardmill fs put - /file --align lines");
+    put.feed(&text[..45 * MIB]);
+    cluster.kill(1);
+    put.feed(&text[45 * MIB..]);
+    put.succeed();
+    let blocks = cluster.json("shardmill fs blocks /file").as_array().unwrap().clone();
+    assert!(
+        blocks.len() > 1 && blocks[1..].iter().all(|it| text[it["offset"].as_u64().unwrap() as usize - 1] == b'\n')
+    );
+    assert_eq!(cluster.json("shardmill fs stat /file")["crc32"], crc32(&text));
+    cluster.start_stopped_nodes(Cluster::SMALL_NODE);
+    cluster.wait_until_healed(3 * blocks.len());
+    cluster.prints("shardmill fs cat /file", &text);
 }
 
 #[test]

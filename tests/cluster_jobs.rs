@@ -18,7 +18,7 @@ fn sort_and_wordcount_agree_with_coreutils() {
         "shardmill job run wordcount 'mill:/i?/real-*'",
         &cluster.run(&inputs::coreutils_wordcount("real-text")),
     );
-    cluster.run("shardmill fs rm -r /in /out");
+    cluster.run("shardmill fs rm --skip-trash -r /in /out");
     cluster.wait_until_empty();
 }
 
@@ -39,7 +39,7 @@ fn local_and_cluster_paths_mix() {
     assert!(cluster.read("out") == expected);
     cluster.fails("shardmill job run sort mill:/missing -o mill:/x", 3, "/missing");
     cluster.fails("shardmill job run sort a -o mill:/parts/", 4, "not an empty directory");
-    cluster.run("shardmill fs rm -r /dir /parts");
+    cluster.run("shardmill fs rm --skip-trash -r /dir /parts");
     cluster.wait_until_empty();
 }
 
@@ -82,7 +82,7 @@ fn ctrl_c_cancels_the_job_and_frees_everything() {
     job.signal(Signal::INT);
     assert_eq!(job.finish().0, Some(130));
     assert_eq!(cluster.text("shardmill fs ls"), "/in\n");
-    cluster.run("shardmill fs rm /in");
+    cluster.run("shardmill fs rm --skip-trash /in");
     cluster.wait_until_empty();
 }
 
@@ -97,10 +97,10 @@ fn a_lost_node_gives_the_whole_output_or_none() {
     // If no map had committed yet, they all run again and nothing is lost.
     if code == Some(0) {
         cluster.prints("shardmill fs cat /out", &cluster.run("sort in"));
-        cluster.run("shardmill fs rm /out");
+        cluster.run("shardmill fs rm --skip-trash /out");
     }
     assert_eq!(errors.lines().count(), 1, "{errors}");
     assert_eq!(cluster.text("shardmill fs ls"), "/in\n");
-    cluster.run("shardmill fs rm /in");
+    cluster.run("shardmill fs rm --skip-trash /in");
     cluster.wait_until_empty();
 }

@@ -45,18 +45,6 @@ fn the_cluster_is_closed_by_default() {
 }
 
 #[test]
-fn a_control_plane_that_starts_empty_gets_no_block_deleted() {
-    let mut cluster = Cluster::start(1, Cluster::SMALL_NODE);
-    cluster.run("echo precious | shardmill fs put - /file");
-    cluster.kill(0);
-    cluster.run("mv node-0/control saved");
-    cluster.fails(&cluster.node_command(0, "--io portable"), 4, "nothing was deleted");
-    cluster.run("rm -r node-0/control && mv saved node-0/control");
-    cluster.start_stopped_nodes(Cluster::SMALL_NODE);
-    cluster.prints("shardmill fs cat /file", b"precious\n");
-}
-
-#[test]
 fn status_shows_a_dead_node() {
     let mut cluster = Cluster::start(2, Cluster::SMALL_NODE);
     cluster.kill(1);
@@ -67,10 +55,14 @@ fn status_shows_a_dead_node() {
 #[test]
 fn benchmarks_move_the_bytes_asked_for_and_leave_nothing() {
     let cluster = Cluster::start(2, Cluster::SMALL_NODE);
-    for (load, operations) in
-        [("write --file-size 3M", 3), ("read --read-size 1M", 8), ("shuffle --maps 4 --partitions 4", 4)]
-    {
-        for phase in cluster.json(&format!("shardmill bench {load} --size 8M"))["phases"].as_array().unwrap() {
+    for (load, operations) in [
+        ("write --file-size 3M", 3),
+        ("read --read-size 1M", 8),
+        ("shuffle --maps 4 --partitions 4", 4),
+        ("create --files 8 --file-size 1M", 8),
+    ] {
+        let size = if load.starts_with("create") { "" } else { "--size 8M" };
+        for phase in cluster.json(&format!("shardmill bench {load} {size}"))["phases"].as_array().unwrap() {
             assert!(phase["bytes"] == 8_000_000 && phase["operations"] == operations, "{phase}");
             assert!(
                 phase["p50_ms"].as_f64() <= phase["max_ms"].as_f64()

@@ -2,6 +2,7 @@
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+use shardmill_session::ClusterFile;
 use std::fs;
 use std::path::PathBuf;
 use std::process::{Child, Command, Output, Stdio};
@@ -16,7 +17,7 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     let started = Instant::now();
     while !holds() {
         assert!(started.elapsed() < PATIENCE, "gave up waiting until {what}");
-        std::thread::sleep(Duration::from_millis(5));
+        std::thread::sleep(Duration::from_millis(20));
     }
 }
 
@@ -30,6 +31,18 @@ impl Process {
 
     pub fn signal(&self, signal: Signal) {
         kill_process(Pid::from_child(&self.0), signal).unwrap();
+    }
+
+    /// Closes its standard input, and checks that it succeeds.
+    #[track_caller]
+    pub fn succeed(mut self) {
+        self.0.stdin.take();
+        let (code, errors) = self.finish();
+        assert_eq!(code, Some(0), "{errors}");
+    }
+
+    pub fn feed(&mut self, bytes: &[u8]) {
+        std::io::Write::write_all(self.0.stdin.as_mut().unwrap(), bytes).unwrap();
     }
 
     /// Its exit code, and its standard error if that was piped.
@@ -105,6 +118,10 @@ impl Workspace {
         stdout
     }
 
+    pub fn succeeds(&self, line: &str) -> bool {
+        self.command(line).output().unwrap().status.success()
+    }
+
     #[track_caller]
     pub fn text(&self, line: &str) -> String {
         String::from_utf8(self.run(line)).unwrap()
@@ -133,7 +150,7 @@ impl Workspace {
     }
 }
 
-/// Nodes that a test can kill and restart. The first is the control member.
+/// Nodes that a test can kill and restart. The first are the control members.
 pub struct Cluster {
     pub nodes: Vec<Option<Process>>,
     /// A loopback address of its own, so that tests which run side by side never race for a port.
@@ -152,14 +169,29 @@ impl std::ops::Deref for Cluster {
 impl Cluster {
     pub const SMALL_NODE: &str = "--shards 1 --memory 64MiB";
 
+    /// In `options`, `$N` is each node's number.
     pub fn start(nodes: usize, options: &str) -> Self {
+        Self::with_members(nodes, 1, options)
+    }
+
+    pub fn with_members(nodes: usize, members: usize, options: &str) -> Self {
+        let mut cluster = Self::stopped(nodes, members);
+        cluster.start_stopped_nodes(options);
+        cluster
+    }
+
+    pub fn stopped(nodes: usize, members: usize) -> Self {
         static CLUSTERS: AtomicU32 = AtomicU32::new(1);
         let [low, high, ..] = std::process::id().to_le_bytes();
         let host = format!("127.{high}.{low}.{}", CLUSTERS.fetch_add(1, Relaxed));
-        let mut cluster = Self { nodes: (0..nodes).map(|_| None).collect(), host, workspace: Workspace::new() };
-        cluster.run(&format!("shardmill init cluster.toml --control {}", cluster.address(0)));
-        cluster.start_stopped_nodes(options);
+        let cluster = Self { nodes: (0..nodes).map(|_| None).collect(), host, workspace: Workspace::new() };
+        let members: Vec<_> = (0..members).map(|member| cluster.address(member)).collect();
+        cluster.run(&format!("shardmill init cluster.toml --control {}", members.join(",")));
         cluster
+    }
+
+    pub fn cluster_file(&self) -> ClusterFile {
+        ClusterFile::load(&self.path("cluster.toml")).unwrap()
     }
 
     pub fn address(&self, node: usize) -> String {
@@ -167,18 +199,28 @@ impl Cluster {
     }
 
     pub fn node_command(&self, node: usize, options: &str) -> String {
-        format!("shardmill node --dir node-{node} --listen {} {options}", self.address(node))
+        format!("N={node}; shardmill node --dir node-{node} --listen {} {options}", self.address(node))
     }
 
     pub fn kill(&mut self, node: usize) {
         self.nodes[node] = None;
     }
 
+    pub fn signal(&self, node: usize, signal: Signal) {
+        self.nodes[node].as_ref().unwrap().signal(signal);
+    }
+
+    /// Starts a node, or one more, and does not wait for it.
+    pub fn launch(&mut self, node: usize, options: &str) {
+        let line = format!("{} --first-core {node} 2>>node-{node}.log", self.node_command(node, options));
+        self.nodes.resize_with(self.nodes.len().max(node + 1), || None);
+        self.nodes[node] = Some(Process::start(&mut self.command(&line)));
+    }
+
     pub fn start_stopped_nodes(&mut self, options: &str) {
         for node in 0..self.nodes.len() {
             if self.nodes[node].is_none() {
-                let line = format!("{} --first-core {node} 2>>node-{node}.log", self.node_command(node, options));
-                self.nodes[node] = Some(Process::start(&mut self.command(&line)));
+                self.launch(node, options);
             }
         }
         self.run(&format!("shardmill cluster wait --nodes {} --timeout 60s", self.nodes.len()));
@@ -189,8 +231,59 @@ impl Cluster {
         });
     }
 
+    pub fn status(&self) -> Value {
+        self.json("shardmill cluster status")
+    }
+
+    /// Of the nodes, in their order.
     pub fn statuses(&self) -> Vec<Value> {
-        self.json("shardmill cluster status")["nodes"].as_array().unwrap().clone()
+        self.status()["nodes"].as_array().unwrap().clone()
+    }
+
+    pub fn node_at(&self, address: &Value) -> usize {
+        (0..self.nodes.len()).find(|&node| *address == self.address(node)).unwrap()
+    }
+
+    pub fn leader(&self) -> usize {
+        self.node_at(
+            &self.status()["members"].as_array().unwrap().iter().find(|it| it["role"] == "leader").unwrap()["address"],
+        )
+    }
+
+    /// The nodes that have a sound replica, for each of a file's blocks.
+    pub fn holders(&self, path: &str) -> Vec<Vec<usize>> {
+        let blocks = self.json(&format!("shardmill fs blocks {path}"));
+        let of_block = |block: &Value| {
+            let mut nodes: Vec<_> = block["replicas"].as_array().unwrap().iter().map(|it| self.node_at(it)).collect();
+            nodes.sort();
+            nodes
+        };
+        blocks.as_array().unwrap().iter().map(of_block).collect()
+    }
+
+    /// Until every replica that files want has been read and found sound, and running nodes hold `replicas` in all.
+    #[track_caller]
+    pub fn wait_until_healed(&self, replicas: usize) {
+        eventually("every block has its replicas, and no more", || {
+            let held: u64 =
+                self.statuses().iter().filter(|it| it["live"] == true).flat_map(|it| it["blocks"].as_u64()).sum();
+            held == replicas as u64 && self.succeeds("shardmill fs check --deep")
+        });
+    }
+
+    /// Overwrites a few bytes of a node's first segment.
+    pub fn corrupt(&self, node: usize, offset: usize) {
+        self.run(&format!(
+            "printf garbage | dd of={} bs=1 seek={offset} conv=notrunc,fsync",
+            self.segment_files(node)[0]
+        ));
+    }
+
+    #[track_caller]
+    pub fn wait_for_log(&self, node: usize, text: &str) {
+        eventually(text, || {
+            fs::read_to_string(self.path(&format!("node-{node}.log"))).is_ok_and(|log| log.contains(text))
+        });
     }
 
     /// The files under a node's `blocks` directory.

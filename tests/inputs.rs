@@ -63,3 +63,10 @@ pub fn coreutils_wordcount(file: &str) -> String {
         r"tr -s ' \t\v\f\r' '\n' <{file} | grep -av '^$' | sort | uniq -c | sed -E 's/^ *([0-9]+) (.*)/\2\t\1/' | sort"
     )
 }
+
+/// As gzip computes it, and as `fs checksum` shows it.
+pub fn crc32(bytes: &[u8]) -> String {
+    let mut crc = flate2::Crc::new();
+    crc.update(bytes);
+    format!("{:08x}", crc.sum())
+}

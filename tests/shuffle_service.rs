@@ -4,13 +4,13 @@ use crate::harness::Cluster;
 use shardmill_base::{ErrorKind, Result};
 use shardmill_client::shuffle::{Route, Shuffle, ShuffleReader, ShuffleWriter};
 use shardmill_rpc::wire::{MapAttempt, ShuffleName};
-use shardmill_session::{ClusterFile, Control};
+use shardmill_session::Control;
 
 const PARTITIONS: u32 = 9;
 const RECORD_BYTES: usize = 4000;
 
 async fn create(cluster: &Cluster) -> Result<Shuffle> {
-    let control = Control::connect(&ClusterFile::load(&cluster.path("cluster.toml"))?);
+    let control = Control::connect(&cluster.cluster_file());
     let name = ShuffleName { owner: control.session().await?.0, ..<_>::default() };
     Shuffle::create(&control, name, PARTITIONS, &control.live_nodes().await?).await
 }

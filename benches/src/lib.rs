@@ -1,11 +1,12 @@
-//! The loads behind `shardmill bench`. Each runs under a lease and names no file, so it leaves nothing behind.
+//! The loads behind `shardmill bench`. They leave nothing behind.
 
 mod loads;
 mod measure;
 
 pub use measure::Measurement;
 
-/// How much work to put on a cluster. Its methods block, so they must not run on the runtime's own threads.
+/// How much work to put on a cluster.
+#[derive(Clone)]
 pub struct Load {
     pub client: shardmill_client::Client,
     pub bytes: u64,

@@ -5,16 +5,18 @@ use futures::TryStreamExt;
 use shardmill_base::limits::MIB;
 use shardmill_base::{ErrorKind, Result, Token};
 use shardmill_client::shuffle::{Route, Shuffle, ShuffleReader, ShuffleWriter};
-use shardmill_client::{BlockWriter, FileReader, WriteOptions};
+use shardmill_client::{BlockWriter, FileReader, Removal, WriteOptions};
 use shardmill_rpc::wire;
+use std::time::{Duration, Instant};
+use std::{future::ready, sync::Arc};
 
 const RECORD_BYTES: usize = 100;
 const CHUNK_BYTES: usize = 4 * MIB / RECORD_BYTES * RECORD_BYTES;
 
-fn random_chunk() -> Vec<u8> {
+fn random_chunk() -> Arc<[u8]> {
     let mut chunk = vec![0; CHUNK_BYTES];
     fastrand::Rng::with_seed(1).fill(&mut chunk);
-    chunk
+    chunk.into()
 }
 
 /// The lengths of the pieces that `bytes` falls into.
@@ -36,61 +38,95 @@ impl Load {
         blocks.finish().await
     }
 
-    /// Each operation ends when `file_bytes` are synced on every replica.
-    pub fn write(&self, file_bytes: u64, replicas: u8) -> Result<Measurement> {
-        let (lease, chunk) = (self.wait(self.client.control().lease(None))?, random_chunk());
-        self.measure("write", self.count(file_bytes)?, async |index| {
-            let bytes = file_bytes.min(self.bytes - index * file_bytes);
-            self.write_blocks(lease.token(), &chunk, bytes, replicas).await.map(|_| bytes)
-        })
+    /// Each operation ends when `file_bytes` are synced on every replica. They are under a lease, and get no name.
+    pub async fn write(&self, file_bytes: u64, replicas: u8) -> Result<Measurement> {
+        let (lease, count) = (self.client.control().lease(None).await?, self.count(file_bytes)?);
+        let (load, owner, chunk) = (self.clone(), lease.token(), random_chunk());
+        let write = move |index| {
+            let (load, chunk, bytes) = (load.clone(), chunk.clone(), file_bytes.min(load.bytes - index * file_bytes));
+            async move { load.write_blocks(owner, &chunk, bytes, replicas).await.map(|_| bytes) }
+        };
+        self.measure("write", move |index| index >= count, write).await
     }
 
-    pub fn read(&self, read_bytes: u64) -> Result<Measurement> {
-        let (lease, count) = (self.wait(self.client.control().lease(None))?, self.count(read_bytes)?);
-        let mut part = self.wait(self.write_blocks(lease.token(), &random_chunk(), self.bytes, 1))?;
+    /// Each operation ends when a file is synced on every replica, and its name is committed.
+    pub async fn create(&self, file_bytes: u64, replicas: u8) -> Result<Measurement> {
+        let (count, chunk) = (self.count(file_bytes)?, random_chunk());
+        if file_bytes > CHUNK_BYTES as u64 {
+            return Err(ErrorKind::Invalid.because("--file-size may be at most 4M; `bench write` takes larger ones"));
+        }
+        let directory = format!("/bench-{:08x}", fastrand::u32(..));
+        let (client, prefix) = (self.client.clone(), directory.clone());
+        let create = move |index| {
+            let (client, path, chunk) = (client.clone(), format!("{prefix}/{index}"), chunk.clone());
+            let options = WriteOptions { replicas, ..<_>::default() };
+            async move { client.write(&path, &chunk[..file_bytes as usize], options).await.map(|()| file_bytes) }
+        };
+        let measured = self.measure("create", move |index| index >= count, create).await;
+        let removed = self.client.remove(&directory, Removal { recursive: true, skip_trash: true }).await;
+        measured.and_then(|measured| removed.map(|()| measured))
+    }
+
+    async fn unnamed_file(&self, owner: Token) -> Result<FileReader> {
+        let mut part = self.write_blocks(owner, &random_chunk(), self.bytes, 1).await?;
         // The control plane hears of unnamed blocks by heartbeat, so the places that they were written to are kept.
         for block in &mut part.blocks {
-            block.grant = self
-                .wait(self.client.control().call(wire::LocateBlock { name: block.name, length: block.length }))?
-                .grant;
+            block.grant =
+                self.client.control().call(wire::LocateBlock { name: block.name, length: block.length }).await?.grant;
         }
-        let file = FileReader::new(self.client.clone(), "the benchmark's file".into(), part.blocks);
+        Ok(FileReader::new(self.client.clone(), "the benchmark's file".into(), part.blocks))
+    }
+
+    /// Reads the file at `path`, or one of its own: once over, or again and again for `duration`.
+    pub async fn read(&self, read_bytes: u64, path: Option<&str>, duration: Option<Duration>) -> Result<Measurement> {
+        let lease = self.client.control().lease(None).await?;
+        let file = match path {
+            Some(path) => self.client.open(path).await?,
+            None => self.unnamed_file(lease.token()).await?,
+        };
+        let count = Self { bytes: file.length(), ..self.clone() }.count(read_bytes)?;
         let mut starts: Vec<_> = (0..count).map(|index| index * read_bytes).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut starts);
-        self.measure("read", count, async |index| {
-            let start = starts[index as usize];
+        let read = move |index| {
+            let start = starts[(index % count) as usize];
             file.read(start..start.saturating_add(read_bytes))
-                .try_fold(0, async |bytes, piece| Ok(bytes + piece.len() as u64))
-                .await
-        })
+                .try_fold(0, |bytes, piece| ready(Ok(bytes + piece.len() as u64)))
+        };
+        let end = duration.map(|duration| Instant::now() + duration);
+        self.measure("read", move |index| end.map_or(index >= count, |end| Instant::now() > end), read).await
     }
 
     /// The push phase, then the read phase.
-    pub fn shuffle(&self, maps: u32, partitions: u32) -> Result<[Measurement; 2]> {
+    pub async fn shuffle(&self, maps: u32, partitions: u32) -> Result<[Measurement; 2]> {
         let (control, chunk) = (self.client.control(), random_chunk());
-        let (lease, nodes) = (self.wait(control.lease(None))?, self.wait(control.live_nodes())?);
+        let (lease, nodes) = (control.lease(None).await?, control.live_nodes().await?);
         let name = wire::ShuffleName { owner: lease.token().0, number: 0, generation: 0 };
-        let shuffle = self.wait(Shuffle::create(control, name, partitions, &nodes))?;
+        let shuffle = Shuffle::create(control, name, partitions, &nodes).await?;
         let map_bytes = self.count(RECORD_BYTES as u64 * u64::from(maps))? * RECORD_BYTES as u64;
-        let attempts: Vec<_> = (0..maps).map(|map| wire::MapAttempt { map, attempt: 0 }).collect();
-        let push = self.measure("push", maps.into(), async |map| {
-            let (mut writer, mut random) =
-                (ShuffleWriter::new(shuffle.clone(), attempts[map as usize]), fastrand::Rng::with_seed(map));
-            for length in pieces(map_bytes) {
-                let route = |_| Route { partition: random.u32(..partitions), length: RECORD_BYTES as u32 };
-                writer.write(&chunk[..length], &(0..length / RECORD_BYTES).map(route).collect::<Vec<_>>()).await?;
+        let (attempt, pushed) = (|map| wire::MapAttempt { map, attempt: 0 }, shuffle.clone());
+        let push = move |map| {
+            let (mut writer, chunk) = (ShuffleWriter::new(pushed.clone(), attempt(map as u32)), chunk.clone());
+            async move {
+                let mut random = fastrand::Rng::with_seed(map);
+                for length in pieces(map_bytes) {
+                    let route = |_| Route { partition: random.u32(..partitions), length: RECORD_BYTES as u32 };
+                    writer.write(&chunk[..length], &(0..length / RECORD_BYTES).map(route).collect::<Vec<_>>()).await?;
+                }
+                writer.commit().await.map(|()| map_bytes)
             }
-            writer.commit().await.map(|()| map_bytes)
-        })?;
-        self.wait(shuffle.finalize(&attempts))?;
-        let read = self.measure("read", partitions.into(), async |partition| {
-            let (mut reader, mut bytes) =
-                (ShuffleReader::new(shuffle.clone(), partition as u32..partition as u32 + 1, CHUNK_BYTES), 0);
-            while let Some(batch) = reader.next().await? {
-                bytes += batch.records.len() as u64;
+        };
+        let push = self.measure("push", move |map| map >= maps.into(), push).await?;
+        shuffle.finalize(&(0..maps).map(attempt).collect::<Vec<_>>()).await?;
+        let read = move |partition| {
+            let mut reader = ShuffleReader::new(shuffle.clone(), partition as u32..partition as u32 + 1, CHUNK_BYTES);
+            async move {
+                let mut bytes = 0;
+                while let Some(batch) = reader.next().await? {
+                    bytes += batch.records.len() as u64;
+                }
+                Ok(bytes)
             }
-            Ok(bytes)
-        })?;
-        Ok([push, read])
+        };
+        Ok([push, self.measure("read", move |partition| partition >= partitions.into(), read).await?])
     }
 }

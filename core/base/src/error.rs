@@ -28,6 +28,11 @@ pub enum ErrorKind {
     Cancelled = 10,
     /// Whoever read our output has stopped.
     ClosedPipe = 11,
+    /// Too few nodes can take a block. More may come back.
+    TooFewNodes = 12,
+    OverQuota = 13,
+    /// Another release wrote it.
+    UnknownFormat = 14,
 }
 
 impl ErrorKind {
@@ -79,7 +84,23 @@ impl From<io::Error> for Error {
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {
-        io::Error::other(error)
+        let kind = match error.kind {
+            ErrorKind::NotFound => io::ErrorKind::NotFound,
+            ErrorKind::Denied => io::ErrorKind::PermissionDenied,
+            ErrorKind::NoSpace => io::ErrorKind::StorageFull,
+            ErrorKind::OverQuota => io::ErrorKind::QuotaExceeded,
+            _ => io::ErrorKind::Other,
+        };
+        io::Error::new(kind, error)
+    }
+}
+
+/// Refuses a stored or sent `object` whose format this release does not know.
+pub fn check_version(object: &str, found: impl Into<u64>, known: impl Into<u64>) -> Result<()> {
+    match (found.into(), known.into()) {
+        (found, known) if found == known => Ok(()),
+        (found, known) => Err(ErrorKind::UnknownFormat
+            .because(format!("{object} has format version {found}, and this release reads version {known}"))),
     }
 }
 

@@ -1,5 +1,7 @@
 //! What every part of Shardmill shares: ids, limits, errors, packets, budgets and pooled buffers.
 
+mod alignment;
+pub mod balance;
 pub mod batch;
 mod budget;
 pub mod buffer;
@@ -9,7 +11,8 @@ pub mod limits;
 pub mod packet;
 mod pages;
 
+pub use alignment::Alignment;
 pub use budget::{Budget, Permit};
 pub use buffer::Buffer;
-pub use error::{Context, Error, ErrorKind, Result};
+pub use error::{Context, Error, ErrorKind, Result, check_version};
 pub use ids::{BlockId, NodeId, Token, part_name};

@@ -18,6 +18,8 @@ pub const SEND_BYTES: usize = PACKETS_PER_SEND * PACKET_BYTES;
 pub const BLOCK_BYTES_DEFAULT: u64 = 64 * MIB as u64;
 pub const BLOCK_BYTES_MIN: u64 = 64 * KIB as u64;
 pub const BLOCK_BYTES_MAX: u64 = GIB as u64;
+/// A block of one packet travels inside its request, and needs no stream.
+pub const SMALL_BLOCK_BYTES_MAX: usize = crate::packet::DATA_BYTES;
 pub const REPLICAS_DEFAULT: u8 = 3;
 pub const REPLICAS_MAX: u8 = 16;
 
@@ -31,14 +33,17 @@ pub const PARTITIONS_MAX: u32 = 100_000;
 
 pub const PATH_BYTES_MAX: usize = 4096;
 pub const NAME_BYTES_MAX: usize = 255;
-/// Deep trees are encoded and dropped by recursion.
-pub const PATH_DEPTH_MAX: usize = 128;
+/// A file's blocks travel in one message, with their places.
+pub const FILE_BLOCKS_MAX: usize = 500_000;
+pub const DISKS_MAX: usize = 256;
 
 /// How long a call may wait for its reply, unless it says otherwise.
 pub const CALL_DEADLINE: Duration = Duration::from_secs(30);
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
 /// How long a session outlives its last renewal.
 pub const SESSION_TERM: Duration = Duration::from_secs(15);
+/// How long a removed file can be restored.
+pub const TRASH_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
 
 const _: () = assert!(PACKET_BYTES.is_multiple_of(SECTOR_BYTES));
 const _: () = assert!(RECORD_BYTES_MAX < PAYLOAD_BYTES_MAX && PAYLOAD_BYTES_MAX < u32::MAX as usize);

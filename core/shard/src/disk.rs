@@ -5,7 +5,7 @@ use futures::future::LocalBoxFuture;
 use shardmill_base::Buffer;
 use std::{io, ops::Range, rc::Rc};
 
-pub(crate) type Io<'a, T> = LocalBoxFuture<'a, io::Result<T>>;
+pub type Io<'a, T> = LocalBoxFuture<'a, io::Result<T>>;
 
 /// How a file's bytes reach the disk.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

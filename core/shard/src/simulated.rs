@@ -30,6 +30,9 @@ struct State {
     synced_names: BTreeMap<String, usize>,
     /// How many more operations succeed, and how those after them fail.
     failure: Option<(usize, io::ErrorKind)>,
+    hangs: bool,
+    /// Syncs of the files whose names end so do nothing.
+    ignored_syncs: Option<&'static str>,
 }
 
 /// A [`Disk`] for tests. Clones share its contents.
@@ -43,7 +46,18 @@ impl SimulatedDisk {
     }
 
     pub fn heal(&self) {
-        self.0.borrow_mut().failure = None;
+        let mut state = self.0.borrow_mut();
+        (state.failure, state.hangs) = (None, false);
+    }
+
+    /// No operation ends until [`Self::heal`].
+    pub fn hang(&self) {
+        self.0.borrow_mut().hangs = true;
+    }
+
+    /// Takes out the syncs of the files whose names end with `suffix`, to show that a test would notice.
+    pub fn ignore_syncs(&self, suffix: &'static str) {
+        self.0.borrow_mut().ignored_syncs = Some(suffix);
     }
 
     /// The disk as the next boot finds it: each unsynced name and sector is kept, lost or torn.
@@ -63,7 +77,7 @@ impl SimulatedDisk {
             Inode { current: kept.clone(), synced: kept }
         };
         let inodes = state.inodes.iter().map(survive).collect();
-        Self(Rc::new(RefCell::new(State { inodes, synced_names: names.clone(), names, failure: None })))
+        Self(Rc::new(RefCell::new(State { inodes, synced_names: names.clone(), names, ..State::default() })))
     }
 
     pub fn flip_bit(&self, name: &str, offset: u64) {
@@ -83,6 +97,9 @@ impl SimulatedDisk {
     fn operate<'a, T>(&'a self, operation: impl FnOnce(&mut State) -> io::Result<T> + 'a) -> Io<'a, T> {
         Box::pin(async move {
             tokio::task::yield_now().await;
+            while self.0.borrow().hangs {
+                tokio::time::sleep(std::time::Duration::from_millis(1)).await;
+            }
             let state = &mut *self.0.borrow_mut();
             match &mut state.failure {
                 Some((0, kind)) => return Err((*kind).into()),
@@ -111,7 +128,8 @@ impl Disk for SimulatedDisk {
                 state.inodes.push(Inode::default());
                 state.inodes.len() - 1
             });
-            Ok(Rc::new(SimulatedFile { disk: self.clone(), inode, caching }) as Rc<dyn DiskFile>)
+            let syncs = !state.ignored_syncs.is_some_and(|suffix| name.ends_with(suffix));
+            Ok(Rc::new(SimulatedFile { disk: self.clone(), inode, caching, syncs }) as Rc<dyn DiskFile>)
         })
     }
 
@@ -135,6 +153,7 @@ struct SimulatedFile {
     disk: SimulatedDisk,
     inode: usize,
     caching: Caching,
+    syncs: bool,
 }
 
 impl SimulatedFile {
@@ -199,7 +218,11 @@ impl DiskFile for SimulatedFile {
     }
 
     fn sync(&self) -> Io<'_, ()> {
-        self.change(|inode| inode.synced = inode.current.clone())
+        self.change(|inode| {
+            if self.syncs {
+                inode.synced = inode.current.clone();
+            }
+        })
     }
 
     fn allocate(&self, range: Range<u64>) -> Io<'_, ()> {

@@ -35,8 +35,8 @@ impl SystemDisk {
 impl Disk for SystemDisk {
     fn list(&self) -> Io<'_, Vec<String>> {
         let names = |entries: fs::ReadDir| entries.map(|entry| Ok(entry?.file_name().to_string_lossy().into_owned()));
-        // Only start-up lists, and then the shard has nothing else to do.
-        async move { names(fs::read_dir(&self.directory)?).collect() }.boxed_local()
+        let directory = self.directory.clone();
+        unblock(move || names(fs::read_dir(directory)?).collect()).boxed_local()
     }
 
     fn open<'a>(&'a self, name: &'a str, caching: Caching) -> Io<'a, Rc<dyn DiskFile>> {
@@ -63,11 +63,12 @@ impl Disk for SystemDisk {
     }
 
     fn free_bytes(&self) -> Io<'_, u64> {
-        Box::pin(async {
-            let space = rustix::fs::statvfs(&self.directory)?;
+        let directory = self.directory.clone();
+        Box::pin(unblock(move || {
+            let space = rustix::fs::statvfs(&directory)?;
             let reserve = RESERVE_BYTES_MAX.min(space.f_blocks * space.f_frsize / 20);
             Ok((space.f_bavail * space.f_frsize).saturating_sub(reserve))
-        })
+        }))
     }
 }
 

@@ -6,13 +6,14 @@ extern crate alloc;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_ACCESS: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_ACCESS: u8 = 2;
+pub const ENUM_MAX_ACCESS: u8 = 3;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_ACCESS: [Access; 3] = [
+pub const ENUM_VALUES_ACCESS: [Access; 4] = [
   Access::ReadBlock,
   Access::WriteBlock,
   Access::Shuffle,
+  Access::CopyBlock,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -23,13 +24,15 @@ impl Access {
   pub const ReadBlock: Self = Self(0);
   pub const WriteBlock: Self = Self(1);
   pub const Shuffle: Self = Self(2);
+  pub const CopyBlock: Self = Self(3);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_MAX: u8 = 3;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::ReadBlock,
     Self::WriteBlock,
     Self::Shuffle,
+    Self::CopyBlock,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -37,6 +40,7 @@ impl Access {
       Self::ReadBlock => Some("ReadBlock"),
       Self::WriteBlock => Some("WriteBlock"),
       Self::Shuffle => Some("Shuffle"),
+      Self::CopyBlock => Some("CopyBlock"),
       _ => None,
     }
   }
@@ -92,33 +96,319 @@ impl<'a> ::flatbuffers::Verifiable for Access {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Access {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_REQUEST: u8 = 0;
+pub const ENUM_MIN_CONDITION: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_REQUEST: u8 = 38;
+pub const ENUM_MAX_CONDITION: u8 = 2;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_REQUEST: [Request; 39] = [
+pub const ENUM_VALUES_CONDITION: [Condition; 3] = [
+  Condition::Whole,
+  Condition::Damaged,
+  Condition::Gone,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Condition(pub u8);
+#[allow(non_upper_case_globals)]
+impl Condition {
+  pub const Whole: Self = Self(0);
+  pub const Damaged: Self = Self(1);
+  pub const Gone: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Whole,
+    Self::Damaged,
+    Self::Gone,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Whole => Some("Whole"),
+      Self::Damaged => Some("Damaged"),
+      Self::Gone => Some("Gone"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Condition {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Condition {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Condition {
+    type Output = Condition;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Condition {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Condition {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Condition {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_SAFE_MODE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_SAFE_MODE: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_SAFE_MODE: [SafeMode; 3] = [
+  SafeMode::Off,
+  SafeMode::Starting,
+  SafeMode::On,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct SafeMode(pub u8);
+#[allow(non_upper_case_globals)]
+impl SafeMode {
+  pub const Off: Self = Self(0);
+  pub const Starting: Self = Self(1);
+  pub const On: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Off,
+    Self::Starting,
+    Self::On,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Off => Some("Off"),
+      Self::Starting => Some("Starting"),
+      Self::On => Some("On"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for SafeMode {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for SafeMode {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for SafeMode {
+    type Output = SafeMode;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for SafeMode {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for SafeMode {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for SafeMode {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_PRESENCE: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_PRESENCE: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_PRESENCE: [Presence; 3] = [
+  Presence::Up,
+  Presence::Away,
+  Presence::Dead,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Presence(pub u8);
+#[allow(non_upper_case_globals)]
+impl Presence {
+  pub const Up: Self = Self(0);
+  pub const Away: Self = Self(1);
+  pub const Dead: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Up,
+    Self::Away,
+    Self::Dead,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Up => Some("Up"),
+      Self::Away => Some("Away"),
+      Self::Dead => Some("Dead"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Presence {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Presence {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Presence {
+    type Output = Presence;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Presence {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Presence {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Presence {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_REQUEST: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_REQUEST: u8 = 60;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_REQUEST: [Request; 61] = [
   Request::NONE,
   Request::AcquireLease,
   Request::RenewLease,
   Request::ReleaseLease,
-  Request::Found,
+  Request::GetMember,
+  Request::ChangeMember,
+  Request::RaftCall,
+  Request::BeginReign,
+  Request::ReadBackup,
+  Request::RestorePiece,
   Request::Join,
   Request::Heartbeat,
+  Request::SetDraining,
+  Request::ForgetNode,
+  Request::RetireDisk,
+  Request::SetSafeMode,
+  Request::PurgeQuarantine,
+  Request::Rebalance,
   Request::GetStatus,
   Request::GetUsage,
   Request::Stat,
   Request::List,
   Request::MakeDirectory,
   Request::Remove,
+  Request::Rename,
+  Request::Concatenate,
+  Request::SetReplicas,
+  Request::SetQuota,
+  Request::ListTrash,
+  Request::RestoreTrashed,
+  Request::EmptyTrash,
+  Request::Reap,
   Request::CheckDestination,
   Request::CloseFile,
   Request::AllocateBlock,
+  Request::CheckChain,
   Request::LocateBlock,
   Request::OpenBlock,
   Request::WritePackets,
   Request::SyncBlock,
+  Request::StoreBlock,
   Request::ReadPackets,
+  Request::VerifyBlock,
   Request::GrantShuffle,
   Request::ReservePush,
   Request::Push,
@@ -148,66 +438,110 @@ impl Request {
   pub const AcquireLease: Self = Self(1);
   pub const RenewLease: Self = Self(2);
   pub const ReleaseLease: Self = Self(3);
-  pub const Found: Self = Self(4);
-  pub const Join: Self = Self(5);
-  pub const Heartbeat: Self = Self(6);
-  pub const GetStatus: Self = Self(7);
-  pub const GetUsage: Self = Self(8);
-  pub const Stat: Self = Self(9);
-  pub const List: Self = Self(10);
-  pub const MakeDirectory: Self = Self(11);
-  pub const Remove: Self = Self(12);
-  pub const CheckDestination: Self = Self(13);
-  pub const CloseFile: Self = Self(14);
-  pub const AllocateBlock: Self = Self(15);
-  pub const LocateBlock: Self = Self(16);
-  pub const OpenBlock: Self = Self(17);
-  pub const WritePackets: Self = Self(18);
-  pub const SyncBlock: Self = Self(19);
-  pub const ReadPackets: Self = Self(20);
-  pub const GrantShuffle: Self = Self(21);
-  pub const ReservePush: Self = Self(22);
-  pub const Push: Self = Self(23);
-  pub const CommitMap: Self = Self(24);
-  pub const FinalizeShuffle: Self = Self(25);
-  pub const ReadPartition: Self = Self(26);
-  pub const DropShuffle: Self = Self(27);
-  pub const SubmitJob: Self = Self(28);
-  pub const FinishJob: Self = Self(29);
-  pub const GetJob: Self = Self(30);
-  pub const WatchJob: Self = Self(31);
-  pub const OfferTasks: Self = Self(32);
-  pub const ClaimTask: Self = Self(33);
-  pub const RenewTask: Self = Self(34);
-  pub const FinishTask: Self = Self(35);
-  pub const EndJob: Self = Self(36);
-  pub const StartHost: Self = Self(37);
-  pub const RunTask: Self = Self(38);
+  pub const GetMember: Self = Self(4);
+  pub const ChangeMember: Self = Self(5);
+  pub const RaftCall: Self = Self(6);
+  pub const BeginReign: Self = Self(7);
+  pub const ReadBackup: Self = Self(8);
+  pub const RestorePiece: Self = Self(9);
+  pub const Join: Self = Self(10);
+  pub const Heartbeat: Self = Self(11);
+  pub const SetDraining: Self = Self(12);
+  pub const ForgetNode: Self = Self(13);
+  pub const RetireDisk: Self = Self(14);
+  pub const SetSafeMode: Self = Self(15);
+  pub const PurgeQuarantine: Self = Self(16);
+  pub const Rebalance: Self = Self(17);
+  pub const GetStatus: Self = Self(18);
+  pub const GetUsage: Self = Self(19);
+  pub const Stat: Self = Self(20);
+  pub const List: Self = Self(21);
+  pub const MakeDirectory: Self = Self(22);
+  pub const Remove: Self = Self(23);
+  pub const Rename: Self = Self(24);
+  pub const Concatenate: Self = Self(25);
+  pub const SetReplicas: Self = Self(26);
+  pub const SetQuota: Self = Self(27);
+  pub const ListTrash: Self = Self(28);
+  pub const RestoreTrashed: Self = Self(29);
+  pub const EmptyTrash: Self = Self(30);
+  pub const Reap: Self = Self(31);
+  pub const CheckDestination: Self = Self(32);
+  pub const CloseFile: Self = Self(33);
+  pub const AllocateBlock: Self = Self(34);
+  pub const CheckChain: Self = Self(35);
+  pub const LocateBlock: Self = Self(36);
+  pub const OpenBlock: Self = Self(37);
+  pub const WritePackets: Self = Self(38);
+  pub const SyncBlock: Self = Self(39);
+  pub const StoreBlock: Self = Self(40);
+  pub const ReadPackets: Self = Self(41);
+  pub const VerifyBlock: Self = Self(42);
+  pub const GrantShuffle: Self = Self(43);
+  pub const ReservePush: Self = Self(44);
+  pub const Push: Self = Self(45);
+  pub const CommitMap: Self = Self(46);
+  pub const FinalizeShuffle: Self = Self(47);
+  pub const ReadPartition: Self = Self(48);
+  pub const DropShuffle: Self = Self(49);
+  pub const SubmitJob: Self = Self(50);
+  pub const FinishJob: Self = Self(51);
+  pub const GetJob: Self = Self(52);
+  pub const WatchJob: Self = Self(53);
+  pub const OfferTasks: Self = Self(54);
+  pub const ClaimTask: Self = Self(55);
+  pub const RenewTask: Self = Self(56);
+  pub const FinishTask: Self = Self(57);
+  pub const EndJob: Self = Self(58);
+  pub const StartHost: Self = Self(59);
+  pub const RunTask: Self = Self(60);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 38;
+  pub const ENUM_MAX: u8 = 60;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::AcquireLease,
     Self::RenewLease,
     Self::ReleaseLease,
-    Self::Found,
+    Self::GetMember,
+    Self::ChangeMember,
+    Self::RaftCall,
+    Self::BeginReign,
+    Self::ReadBackup,
+    Self::RestorePiece,
     Self::Join,
     Self::Heartbeat,
+    Self::SetDraining,
+    Self::ForgetNode,
+    Self::RetireDisk,
+    Self::SetSafeMode,
+    Self::PurgeQuarantine,
+    Self::Rebalance,
     Self::GetStatus,
     Self::GetUsage,
     Self::Stat,
     Self::List,
     Self::MakeDirectory,
     Self::Remove,
+    Self::Rename,
+    Self::Concatenate,
+    Self::SetReplicas,
+    Self::SetQuota,
+    Self::ListTrash,
+    Self::RestoreTrashed,
+    Self::EmptyTrash,
+    Self::Reap,
     Self::CheckDestination,
     Self::CloseFile,
     Self::AllocateBlock,
+    Self::CheckChain,
     Self::LocateBlock,
     Self::OpenBlock,
     Self::WritePackets,
     Self::SyncBlock,
+    Self::StoreBlock,
     Self::ReadPackets,
+    Self::VerifyBlock,
     Self::GrantShuffle,
     Self::ReservePush,
     Self::Push,
@@ -234,23 +568,45 @@ impl Request {
       Self::AcquireLease => Some("AcquireLease"),
       Self::RenewLease => Some("RenewLease"),
       Self::ReleaseLease => Some("ReleaseLease"),
-      Self::Found => Some("Found"),
+      Self::GetMember => Some("GetMember"),
+      Self::ChangeMember => Some("ChangeMember"),
+      Self::RaftCall => Some("RaftCall"),
+      Self::BeginReign => Some("BeginReign"),
+      Self::ReadBackup => Some("ReadBackup"),
+      Self::RestorePiece => Some("RestorePiece"),
       Self::Join => Some("Join"),
       Self::Heartbeat => Some("Heartbeat"),
+      Self::SetDraining => Some("SetDraining"),
+      Self::ForgetNode => Some("ForgetNode"),
+      Self::RetireDisk => Some("RetireDisk"),
+      Self::SetSafeMode => Some("SetSafeMode"),
+      Self::PurgeQuarantine => Some("PurgeQuarantine"),
+      Self::Rebalance => Some("Rebalance"),
       Self::GetStatus => Some("GetStatus"),
       Self::GetUsage => Some("GetUsage"),
       Self::Stat => Some("Stat"),
       Self::List => Some("List"),
       Self::MakeDirectory => Some("MakeDirectory"),
       Self::Remove => Some("Remove"),
+      Self::Rename => Some("Rename"),
+      Self::Concatenate => Some("Concatenate"),
+      Self::SetReplicas => Some("SetReplicas"),
+      Self::SetQuota => Some("SetQuota"),
+      Self::ListTrash => Some("ListTrash"),
+      Self::RestoreTrashed => Some("RestoreTrashed"),
+      Self::EmptyTrash => Some("EmptyTrash"),
+      Self::Reap => Some("Reap"),
       Self::CheckDestination => Some("CheckDestination"),
       Self::CloseFile => Some("CloseFile"),
       Self::AllocateBlock => Some("AllocateBlock"),
+      Self::CheckChain => Some("CheckChain"),
       Self::LocateBlock => Some("LocateBlock"),
       Self::OpenBlock => Some("OpenBlock"),
       Self::WritePackets => Some("WritePackets"),
       Self::SyncBlock => Some("SyncBlock"),
+      Self::StoreBlock => Some("StoreBlock"),
       Self::ReadPackets => Some("ReadPackets"),
+      Self::VerifyBlock => Some("VerifyBlock"),
       Self::GrantShuffle => Some("GrantShuffle"),
       Self::ReservePush => Some("ReservePush"),
       Self::Push => Some("Push"),
@@ -332,23 +688,45 @@ pub enum RequestT {
   AcquireLease(alloc::boxed::Box<AcquireLeaseT>),
   RenewLease(alloc::boxed::Box<RenewLeaseT>),
   ReleaseLease(alloc::boxed::Box<ReleaseLeaseT>),
-  Found(alloc::boxed::Box<FoundT>),
+  GetMember(alloc::boxed::Box<GetMemberT>),
+  ChangeMember(alloc::boxed::Box<ChangeMemberT>),
+  RaftCall(alloc::boxed::Box<RaftCallT>),
+  BeginReign(alloc::boxed::Box<BeginReignT>),
+  ReadBackup(alloc::boxed::Box<ReadBackupT>),
+  RestorePiece(alloc::boxed::Box<RestorePieceT>),
   Join(alloc::boxed::Box<JoinT>),
   Heartbeat(alloc::boxed::Box<HeartbeatT>),
+  SetDraining(alloc::boxed::Box<SetDrainingT>),
+  ForgetNode(alloc::boxed::Box<ForgetNodeT>),
+  RetireDisk(alloc::boxed::Box<RetireDiskT>),
+  SetSafeMode(alloc::boxed::Box<SetSafeModeT>),
+  PurgeQuarantine(alloc::boxed::Box<PurgeQuarantineT>),
+  Rebalance(alloc::boxed::Box<RebalanceT>),
   GetStatus(alloc::boxed::Box<GetStatusT>),
   GetUsage(alloc::boxed::Box<GetUsageT>),
   Stat(alloc::boxed::Box<StatT>),
   List(alloc::boxed::Box<ListT>),
   MakeDirectory(alloc::boxed::Box<MakeDirectoryT>),
   Remove(alloc::boxed::Box<RemoveT>),
+  Rename(alloc::boxed::Box<RenameT>),
+  Concatenate(alloc::boxed::Box<ConcatenateT>),
+  SetReplicas(alloc::boxed::Box<SetReplicasT>),
+  SetQuota(alloc::boxed::Box<SetQuotaT>),
+  ListTrash(alloc::boxed::Box<ListTrashT>),
+  RestoreTrashed(alloc::boxed::Box<RestoreTrashedT>),
+  EmptyTrash(alloc::boxed::Box<EmptyTrashT>),
+  Reap(alloc::boxed::Box<ReapT>),
   CheckDestination(alloc::boxed::Box<CheckDestinationT>),
   CloseFile(alloc::boxed::Box<CloseFileT>),
   AllocateBlock(alloc::boxed::Box<AllocateBlockT>),
+  CheckChain(alloc::boxed::Box<CheckChainT>),
   LocateBlock(alloc::boxed::Box<LocateBlockT>),
   OpenBlock(alloc::boxed::Box<OpenBlockT>),
   WritePackets(alloc::boxed::Box<WritePacketsT>),
   SyncBlock(alloc::boxed::Box<SyncBlockT>),
+  StoreBlock(alloc::boxed::Box<StoreBlockT>),
   ReadPackets(alloc::boxed::Box<ReadPacketsT>),
+  VerifyBlock(alloc::boxed::Box<VerifyBlockT>),
   GrantShuffle(alloc::boxed::Box<GrantShuffleT>),
   ReservePush(alloc::boxed::Box<ReservePushT>),
   Push(alloc::boxed::Box<PushT>),
@@ -380,23 +758,45 @@ impl RequestT {
       Self::AcquireLease(_) => Request::AcquireLease,
       Self::RenewLease(_) => Request::RenewLease,
       Self::ReleaseLease(_) => Request::ReleaseLease,
-      Self::Found(_) => Request::Found,
+      Self::GetMember(_) => Request::GetMember,
+      Self::ChangeMember(_) => Request::ChangeMember,
+      Self::RaftCall(_) => Request::RaftCall,
+      Self::BeginReign(_) => Request::BeginReign,
+      Self::ReadBackup(_) => Request::ReadBackup,
+      Self::RestorePiece(_) => Request::RestorePiece,
       Self::Join(_) => Request::Join,
       Self::Heartbeat(_) => Request::Heartbeat,
+      Self::SetDraining(_) => Request::SetDraining,
+      Self::ForgetNode(_) => Request::ForgetNode,
+      Self::RetireDisk(_) => Request::RetireDisk,
+      Self::SetSafeMode(_) => Request::SetSafeMode,
+      Self::PurgeQuarantine(_) => Request::PurgeQuarantine,
+      Self::Rebalance(_) => Request::Rebalance,
       Self::GetStatus(_) => Request::GetStatus,
       Self::GetUsage(_) => Request::GetUsage,
       Self::Stat(_) => Request::Stat,
       Self::List(_) => Request::List,
       Self::MakeDirectory(_) => Request::MakeDirectory,
       Self::Remove(_) => Request::Remove,
+      Self::Rename(_) => Request::Rename,
+      Self::Concatenate(_) => Request::Concatenate,
+      Self::SetReplicas(_) => Request::SetReplicas,
+      Self::SetQuota(_) => Request::SetQuota,
+      Self::ListTrash(_) => Request::ListTrash,
+      Self::RestoreTrashed(_) => Request::RestoreTrashed,
+      Self::EmptyTrash(_) => Request::EmptyTrash,
+      Self::Reap(_) => Request::Reap,
       Self::CheckDestination(_) => Request::CheckDestination,
       Self::CloseFile(_) => Request::CloseFile,
       Self::AllocateBlock(_) => Request::AllocateBlock,
+      Self::CheckChain(_) => Request::CheckChain,
       Self::LocateBlock(_) => Request::LocateBlock,
       Self::OpenBlock(_) => Request::OpenBlock,
       Self::WritePackets(_) => Request::WritePackets,
       Self::SyncBlock(_) => Request::SyncBlock,
+      Self::StoreBlock(_) => Request::StoreBlock,
       Self::ReadPackets(_) => Request::ReadPackets,
+      Self::VerifyBlock(_) => Request::VerifyBlock,
       Self::GrantShuffle(_) => Request::GrantShuffle,
       Self::ReservePush(_) => Request::ReservePush,
       Self::Push(_) => Request::Push,
@@ -423,23 +823,45 @@ impl RequestT {
       Self::AcquireLease(v) => Some(v.pack(fbb).as_union_value()),
       Self::RenewLease(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReleaseLease(v) => Some(v.pack(fbb).as_union_value()),
-      Self::Found(v) => Some(v.pack(fbb).as_union_value()),
+      Self::GetMember(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ChangeMember(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RaftCall(v) => Some(v.pack(fbb).as_union_value()),
+      Self::BeginReign(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadBackup(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RestorePiece(v) => Some(v.pack(fbb).as_union_value()),
       Self::Join(v) => Some(v.pack(fbb).as_union_value()),
       Self::Heartbeat(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetDraining(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ForgetNode(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RetireDisk(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetSafeMode(v) => Some(v.pack(fbb).as_union_value()),
+      Self::PurgeQuarantine(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Rebalance(v) => Some(v.pack(fbb).as_union_value()),
       Self::GetStatus(v) => Some(v.pack(fbb).as_union_value()),
       Self::GetUsage(v) => Some(v.pack(fbb).as_union_value()),
       Self::Stat(v) => Some(v.pack(fbb).as_union_value()),
       Self::List(v) => Some(v.pack(fbb).as_union_value()),
       Self::MakeDirectory(v) => Some(v.pack(fbb).as_union_value()),
       Self::Remove(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Rename(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Concatenate(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetReplicas(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetQuota(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListTrash(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RestoreTrashed(v) => Some(v.pack(fbb).as_union_value()),
+      Self::EmptyTrash(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Reap(v) => Some(v.pack(fbb).as_union_value()),
       Self::CheckDestination(v) => Some(v.pack(fbb).as_union_value()),
       Self::CloseFile(v) => Some(v.pack(fbb).as_union_value()),
       Self::AllocateBlock(v) => Some(v.pack(fbb).as_union_value()),
+      Self::CheckChain(v) => Some(v.pack(fbb).as_union_value()),
       Self::LocateBlock(v) => Some(v.pack(fbb).as_union_value()),
       Self::OpenBlock(v) => Some(v.pack(fbb).as_union_value()),
       Self::WritePackets(v) => Some(v.pack(fbb).as_union_value()),
       Self::SyncBlock(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StoreBlock(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReadPackets(v) => Some(v.pack(fbb).as_union_value()),
+      Self::VerifyBlock(v) => Some(v.pack(fbb).as_union_value()),
       Self::GrantShuffle(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReservePush(v) => Some(v.pack(fbb).as_union_value()),
       Self::Push(v) => Some(v.pack(fbb).as_union_value()),
@@ -523,11 +945,11 @@ impl RequestT {
   pub fn as_release_lease_mut(&mut self) -> Option<&mut ReleaseLeaseT> {
     if let Self::ReleaseLease(v) = self { Some(v.as_mut()) } else { None }
   }
-  /// If the union variant matches, return the owned FoundT, setting the union to NONE.
-  pub fn take_found(&mut self) -> Option<alloc::boxed::Box<FoundT>> {
-    if let Self::Found(_) = self {
+  /// If the union variant matches, return the owned GetMemberT, setting the union to NONE.
+  pub fn take_get_member(&mut self) -> Option<alloc::boxed::Box<GetMemberT>> {
+    if let Self::GetMember(_) = self {
       let v = ::core::mem::replace(self, Self::NONE);
-      if let Self::Found(w) = v {
+      if let Self::GetMember(w) = v {
         Some(w)
       } else {
         unreachable!()
@@ -536,13 +958,118 @@ impl RequestT {
       None
     }
   }
-  /// If the union variant matches, return a reference to the FoundT.
-  pub fn as_found(&self) -> Option<&FoundT> {
-    if let Self::Found(v) = self { Some(v.as_ref()) } else { None }
+  /// If the union variant matches, return a reference to the GetMemberT.
+  pub fn as_get_member(&self) -> Option<&GetMemberT> {
+    if let Self::GetMember(v) = self { Some(v.as_ref()) } else { None }
   }
-  /// If the union variant matches, return a mutable reference to the FoundT.
-  pub fn as_found_mut(&mut self) -> Option<&mut FoundT> {
-    if let Self::Found(v) = self { Some(v.as_mut()) } else { None }
+  /// If the union variant matches, return a mutable reference to the GetMemberT.
+  pub fn as_get_member_mut(&mut self) -> Option<&mut GetMemberT> {
+    if let Self::GetMember(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ChangeMemberT, setting the union to NONE.
+  pub fn take_change_member(&mut self) -> Option<alloc::boxed::Box<ChangeMemberT>> {
+    if let Self::ChangeMember(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ChangeMember(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ChangeMemberT.
+  pub fn as_change_member(&self) -> Option<&ChangeMemberT> {
+    if let Self::ChangeMember(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ChangeMemberT.
+  pub fn as_change_member_mut(&mut self) -> Option<&mut ChangeMemberT> {
+    if let Self::ChangeMember(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RaftCallT, setting the union to NONE.
+  pub fn take_raft_call(&mut self) -> Option<alloc::boxed::Box<RaftCallT>> {
+    if let Self::RaftCall(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RaftCall(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RaftCallT.
+  pub fn as_raft_call(&self) -> Option<&RaftCallT> {
+    if let Self::RaftCall(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RaftCallT.
+  pub fn as_raft_call_mut(&mut self) -> Option<&mut RaftCallT> {
+    if let Self::RaftCall(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned BeginReignT, setting the union to NONE.
+  pub fn take_begin_reign(&mut self) -> Option<alloc::boxed::Box<BeginReignT>> {
+    if let Self::BeginReign(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::BeginReign(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the BeginReignT.
+  pub fn as_begin_reign(&self) -> Option<&BeginReignT> {
+    if let Self::BeginReign(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the BeginReignT.
+  pub fn as_begin_reign_mut(&mut self) -> Option<&mut BeginReignT> {
+    if let Self::BeginReign(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadBackupT, setting the union to NONE.
+  pub fn take_read_backup(&mut self) -> Option<alloc::boxed::Box<ReadBackupT>> {
+    if let Self::ReadBackup(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadBackup(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadBackupT.
+  pub fn as_read_backup(&self) -> Option<&ReadBackupT> {
+    if let Self::ReadBackup(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadBackupT.
+  pub fn as_read_backup_mut(&mut self) -> Option<&mut ReadBackupT> {
+    if let Self::ReadBackup(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RestorePieceT, setting the union to NONE.
+  pub fn take_restore_piece(&mut self) -> Option<alloc::boxed::Box<RestorePieceT>> {
+    if let Self::RestorePiece(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RestorePiece(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RestorePieceT.
+  pub fn as_restore_piece(&self) -> Option<&RestorePieceT> {
+    if let Self::RestorePiece(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RestorePieceT.
+  pub fn as_restore_piece_mut(&mut self) -> Option<&mut RestorePieceT> {
+    if let Self::RestorePiece(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned JoinT, setting the union to NONE.
   pub fn take_join(&mut self) -> Option<alloc::boxed::Box<JoinT>> {
@@ -585,6 +1112,132 @@ impl RequestT {
   /// If the union variant matches, return a mutable reference to the HeartbeatT.
   pub fn as_heartbeat_mut(&mut self) -> Option<&mut HeartbeatT> {
     if let Self::Heartbeat(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetDrainingT, setting the union to NONE.
+  pub fn take_set_draining(&mut self) -> Option<alloc::boxed::Box<SetDrainingT>> {
+    if let Self::SetDraining(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetDraining(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetDrainingT.
+  pub fn as_set_draining(&self) -> Option<&SetDrainingT> {
+    if let Self::SetDraining(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetDrainingT.
+  pub fn as_set_draining_mut(&mut self) -> Option<&mut SetDrainingT> {
+    if let Self::SetDraining(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ForgetNodeT, setting the union to NONE.
+  pub fn take_forget_node(&mut self) -> Option<alloc::boxed::Box<ForgetNodeT>> {
+    if let Self::ForgetNode(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ForgetNode(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ForgetNodeT.
+  pub fn as_forget_node(&self) -> Option<&ForgetNodeT> {
+    if let Self::ForgetNode(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ForgetNodeT.
+  pub fn as_forget_node_mut(&mut self) -> Option<&mut ForgetNodeT> {
+    if let Self::ForgetNode(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RetireDiskT, setting the union to NONE.
+  pub fn take_retire_disk(&mut self) -> Option<alloc::boxed::Box<RetireDiskT>> {
+    if let Self::RetireDisk(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RetireDisk(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RetireDiskT.
+  pub fn as_retire_disk(&self) -> Option<&RetireDiskT> {
+    if let Self::RetireDisk(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RetireDiskT.
+  pub fn as_retire_disk_mut(&mut self) -> Option<&mut RetireDiskT> {
+    if let Self::RetireDisk(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetSafeModeT, setting the union to NONE.
+  pub fn take_set_safe_mode(&mut self) -> Option<alloc::boxed::Box<SetSafeModeT>> {
+    if let Self::SetSafeMode(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetSafeMode(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetSafeModeT.
+  pub fn as_set_safe_mode(&self) -> Option<&SetSafeModeT> {
+    if let Self::SetSafeMode(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetSafeModeT.
+  pub fn as_set_safe_mode_mut(&mut self) -> Option<&mut SetSafeModeT> {
+    if let Self::SetSafeMode(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PurgeQuarantineT, setting the union to NONE.
+  pub fn take_purge_quarantine(&mut self) -> Option<alloc::boxed::Box<PurgeQuarantineT>> {
+    if let Self::PurgeQuarantine(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::PurgeQuarantine(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PurgeQuarantineT.
+  pub fn as_purge_quarantine(&self) -> Option<&PurgeQuarantineT> {
+    if let Self::PurgeQuarantine(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PurgeQuarantineT.
+  pub fn as_purge_quarantine_mut(&mut self) -> Option<&mut PurgeQuarantineT> {
+    if let Self::PurgeQuarantine(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RebalanceT, setting the union to NONE.
+  pub fn take_rebalance(&mut self) -> Option<alloc::boxed::Box<RebalanceT>> {
+    if let Self::Rebalance(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Rebalance(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RebalanceT.
+  pub fn as_rebalance(&self) -> Option<&RebalanceT> {
+    if let Self::Rebalance(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RebalanceT.
+  pub fn as_rebalance_mut(&mut self) -> Option<&mut RebalanceT> {
+    if let Self::Rebalance(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned GetStatusT, setting the union to NONE.
   pub fn take_get_status(&mut self) -> Option<alloc::boxed::Box<GetStatusT>> {
@@ -712,6 +1365,174 @@ impl RequestT {
   pub fn as_remove_mut(&mut self) -> Option<&mut RemoveT> {
     if let Self::Remove(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned RenameT, setting the union to NONE.
+  pub fn take_rename(&mut self) -> Option<alloc::boxed::Box<RenameT>> {
+    if let Self::Rename(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Rename(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RenameT.
+  pub fn as_rename(&self) -> Option<&RenameT> {
+    if let Self::Rename(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RenameT.
+  pub fn as_rename_mut(&mut self) -> Option<&mut RenameT> {
+    if let Self::Rename(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ConcatenateT, setting the union to NONE.
+  pub fn take_concatenate(&mut self) -> Option<alloc::boxed::Box<ConcatenateT>> {
+    if let Self::Concatenate(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Concatenate(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ConcatenateT.
+  pub fn as_concatenate(&self) -> Option<&ConcatenateT> {
+    if let Self::Concatenate(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ConcatenateT.
+  pub fn as_concatenate_mut(&mut self) -> Option<&mut ConcatenateT> {
+    if let Self::Concatenate(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetReplicasT, setting the union to NONE.
+  pub fn take_set_replicas(&mut self) -> Option<alloc::boxed::Box<SetReplicasT>> {
+    if let Self::SetReplicas(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetReplicas(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetReplicasT.
+  pub fn as_set_replicas(&self) -> Option<&SetReplicasT> {
+    if let Self::SetReplicas(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetReplicasT.
+  pub fn as_set_replicas_mut(&mut self) -> Option<&mut SetReplicasT> {
+    if let Self::SetReplicas(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetQuotaT, setting the union to NONE.
+  pub fn take_set_quota(&mut self) -> Option<alloc::boxed::Box<SetQuotaT>> {
+    if let Self::SetQuota(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetQuota(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetQuotaT.
+  pub fn as_set_quota(&self) -> Option<&SetQuotaT> {
+    if let Self::SetQuota(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetQuotaT.
+  pub fn as_set_quota_mut(&mut self) -> Option<&mut SetQuotaT> {
+    if let Self::SetQuota(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListTrashT, setting the union to NONE.
+  pub fn take_list_trash(&mut self) -> Option<alloc::boxed::Box<ListTrashT>> {
+    if let Self::ListTrash(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListTrash(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListTrashT.
+  pub fn as_list_trash(&self) -> Option<&ListTrashT> {
+    if let Self::ListTrash(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListTrashT.
+  pub fn as_list_trash_mut(&mut self) -> Option<&mut ListTrashT> {
+    if let Self::ListTrash(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RestoreTrashedT, setting the union to NONE.
+  pub fn take_restore_trashed(&mut self) -> Option<alloc::boxed::Box<RestoreTrashedT>> {
+    if let Self::RestoreTrashed(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RestoreTrashed(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RestoreTrashedT.
+  pub fn as_restore_trashed(&self) -> Option<&RestoreTrashedT> {
+    if let Self::RestoreTrashed(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RestoreTrashedT.
+  pub fn as_restore_trashed_mut(&mut self) -> Option<&mut RestoreTrashedT> {
+    if let Self::RestoreTrashed(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned EmptyTrashT, setting the union to NONE.
+  pub fn take_empty_trash(&mut self) -> Option<alloc::boxed::Box<EmptyTrashT>> {
+    if let Self::EmptyTrash(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::EmptyTrash(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the EmptyTrashT.
+  pub fn as_empty_trash(&self) -> Option<&EmptyTrashT> {
+    if let Self::EmptyTrash(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the EmptyTrashT.
+  pub fn as_empty_trash_mut(&mut self) -> Option<&mut EmptyTrashT> {
+    if let Self::EmptyTrash(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReapT, setting the union to NONE.
+  pub fn take_reap(&mut self) -> Option<alloc::boxed::Box<ReapT>> {
+    if let Self::Reap(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Reap(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReapT.
+  pub fn as_reap(&self) -> Option<&ReapT> {
+    if let Self::Reap(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReapT.
+  pub fn as_reap_mut(&mut self) -> Option<&mut ReapT> {
+    if let Self::Reap(v) = self { Some(v.as_mut()) } else { None }
+  }
   /// If the union variant matches, return the owned CheckDestinationT, setting the union to NONE.
   pub fn take_check_destination(&mut self) -> Option<alloc::boxed::Box<CheckDestinationT>> {
     if let Self::CheckDestination(_) = self {
@@ -774,6 +1595,27 @@ impl RequestT {
   /// If the union variant matches, return a mutable reference to the AllocateBlockT.
   pub fn as_allocate_block_mut(&mut self) -> Option<&mut AllocateBlockT> {
     if let Self::AllocateBlock(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CheckChainT, setting the union to NONE.
+  pub fn take_check_chain(&mut self) -> Option<alloc::boxed::Box<CheckChainT>> {
+    if let Self::CheckChain(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::CheckChain(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CheckChainT.
+  pub fn as_check_chain(&self) -> Option<&CheckChainT> {
+    if let Self::CheckChain(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CheckChainT.
+  pub fn as_check_chain_mut(&mut self) -> Option<&mut CheckChainT> {
+    if let Self::CheckChain(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned LocateBlockT, setting the union to NONE.
   pub fn take_locate_block(&mut self) -> Option<alloc::boxed::Box<LocateBlockT>> {
@@ -859,6 +1701,27 @@ impl RequestT {
   pub fn as_sync_block_mut(&mut self) -> Option<&mut SyncBlockT> {
     if let Self::SyncBlock(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned StoreBlockT, setting the union to NONE.
+  pub fn take_store_block(&mut self) -> Option<alloc::boxed::Box<StoreBlockT>> {
+    if let Self::StoreBlock(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StoreBlock(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StoreBlockT.
+  pub fn as_store_block(&self) -> Option<&StoreBlockT> {
+    if let Self::StoreBlock(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StoreBlockT.
+  pub fn as_store_block_mut(&mut self) -> Option<&mut StoreBlockT> {
+    if let Self::StoreBlock(v) = self { Some(v.as_mut()) } else { None }
+  }
   /// If the union variant matches, return the owned ReadPacketsT, setting the union to NONE.
   pub fn take_read_packets(&mut self) -> Option<alloc::boxed::Box<ReadPacketsT>> {
     if let Self::ReadPackets(_) = self {
@@ -879,6 +1742,27 @@ impl RequestT {
   /// If the union variant matches, return a mutable reference to the ReadPacketsT.
   pub fn as_read_packets_mut(&mut self) -> Option<&mut ReadPacketsT> {
     if let Self::ReadPackets(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned VerifyBlockT, setting the union to NONE.
+  pub fn take_verify_block(&mut self) -> Option<alloc::boxed::Box<VerifyBlockT>> {
+    if let Self::VerifyBlock(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::VerifyBlock(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the VerifyBlockT.
+  pub fn as_verify_block(&self) -> Option<&VerifyBlockT> {
+    if let Self::VerifyBlock(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the VerifyBlockT.
+  pub fn as_verify_block_mut(&mut self) -> Option<&mut VerifyBlockT> {
+    if let Self::VerifyBlock(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned GrantShuffleT, setting the union to NONE.
   pub fn take_grant_shuffle(&mut self) -> Option<alloc::boxed::Box<GrantShuffleT>> {
@@ -1262,20 +2146,27 @@ impl RequestT {
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REPLY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_REPLY: u8 = 17;
+pub const ENUM_MAX_REPLY: u8 = 24;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_REPLY: [Reply; 18] = [
+pub const ENUM_VALUES_REPLY: [Reply; 25] = [
   Reply::NONE,
   Reply::Done,
   Reply::Failure,
   Reply::Lease,
+  Reply::Redirect,
+  Reply::Member,
+  Reply::Members,
+  Reply::RaftReply,
+  Reply::BackupPiece,
   Reply::Joined,
   Reply::Orders,
+  Reply::Rebalancing,
   Reply::Status,
   Reply::Usage,
   Reply::Entry,
   Reply::Listing,
+  Reply::TrashListing,
   Reply::Block,
   Reply::Grant,
   Reply::Finalized,
@@ -1295,34 +2186,48 @@ impl Reply {
   pub const Done: Self = Self(1);
   pub const Failure: Self = Self(2);
   pub const Lease: Self = Self(3);
-  pub const Joined: Self = Self(4);
-  pub const Orders: Self = Self(5);
-  pub const Status: Self = Self(6);
-  pub const Usage: Self = Self(7);
-  pub const Entry: Self = Self(8);
-  pub const Listing: Self = Self(9);
-  pub const Block: Self = Self(10);
-  pub const Grant: Self = Self(11);
-  pub const Finalized: Self = Self(12);
-  pub const PartitionData: Self = Self(13);
-  pub const JobRecord: Self = Self(14);
-  pub const JobProgress: Self = Self(15);
-  pub const Claim: Self = Self(16);
-  pub const TaskResult: Self = Self(17);
+  pub const Redirect: Self = Self(4);
+  pub const Member: Self = Self(5);
+  pub const Members: Self = Self(6);
+  pub const RaftReply: Self = Self(7);
+  pub const BackupPiece: Self = Self(8);
+  pub const Joined: Self = Self(9);
+  pub const Orders: Self = Self(10);
+  pub const Rebalancing: Self = Self(11);
+  pub const Status: Self = Self(12);
+  pub const Usage: Self = Self(13);
+  pub const Entry: Self = Self(14);
+  pub const Listing: Self = Self(15);
+  pub const TrashListing: Self = Self(16);
+  pub const Block: Self = Self(17);
+  pub const Grant: Self = Self(18);
+  pub const Finalized: Self = Self(19);
+  pub const PartitionData: Self = Self(20);
+  pub const JobRecord: Self = Self(21);
+  pub const JobProgress: Self = Self(22);
+  pub const Claim: Self = Self(23);
+  pub const TaskResult: Self = Self(24);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 17;
+  pub const ENUM_MAX: u8 = 24;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Done,
     Self::Failure,
     Self::Lease,
+    Self::Redirect,
+    Self::Member,
+    Self::Members,
+    Self::RaftReply,
+    Self::BackupPiece,
     Self::Joined,
     Self::Orders,
+    Self::Rebalancing,
     Self::Status,
     Self::Usage,
     Self::Entry,
     Self::Listing,
+    Self::TrashListing,
     Self::Block,
     Self::Grant,
     Self::Finalized,
@@ -1339,12 +2244,19 @@ impl Reply {
       Self::Done => Some("Done"),
       Self::Failure => Some("Failure"),
       Self::Lease => Some("Lease"),
+      Self::Redirect => Some("Redirect"),
+      Self::Member => Some("Member"),
+      Self::Members => Some("Members"),
+      Self::RaftReply => Some("RaftReply"),
+      Self::BackupPiece => Some("BackupPiece"),
       Self::Joined => Some("Joined"),
       Self::Orders => Some("Orders"),
+      Self::Rebalancing => Some("Rebalancing"),
       Self::Status => Some("Status"),
       Self::Usage => Some("Usage"),
       Self::Entry => Some("Entry"),
       Self::Listing => Some("Listing"),
+      Self::TrashListing => Some("TrashListing"),
       Self::Block => Some("Block"),
       Self::Grant => Some("Grant"),
       Self::Finalized => Some("Finalized"),
@@ -1416,12 +2328,19 @@ pub enum ReplyT {
   Done(alloc::boxed::Box<DoneT>),
   Failure(alloc::boxed::Box<FailureT>),
   Lease(alloc::boxed::Box<LeaseT>),
+  Redirect(alloc::boxed::Box<RedirectT>),
+  Member(alloc::boxed::Box<MemberT>),
+  Members(alloc::boxed::Box<MembersT>),
+  RaftReply(alloc::boxed::Box<RaftReplyT>),
+  BackupPiece(alloc::boxed::Box<BackupPieceT>),
   Joined(alloc::boxed::Box<JoinedT>),
   Orders(alloc::boxed::Box<OrdersT>),
+  Rebalancing(alloc::boxed::Box<RebalancingT>),
   Status(alloc::boxed::Box<StatusT>),
   Usage(alloc::boxed::Box<UsageT>),
   Entry(alloc::boxed::Box<EntryT>),
   Listing(alloc::boxed::Box<ListingT>),
+  TrashListing(alloc::boxed::Box<TrashListingT>),
   Block(alloc::boxed::Box<BlockT>),
   Grant(alloc::boxed::Box<GrantT>),
   Finalized(alloc::boxed::Box<FinalizedT>),
@@ -1443,12 +2362,19 @@ impl ReplyT {
       Self::Done(_) => Reply::Done,
       Self::Failure(_) => Reply::Failure,
       Self::Lease(_) => Reply::Lease,
+      Self::Redirect(_) => Reply::Redirect,
+      Self::Member(_) => Reply::Member,
+      Self::Members(_) => Reply::Members,
+      Self::RaftReply(_) => Reply::RaftReply,
+      Self::BackupPiece(_) => Reply::BackupPiece,
       Self::Joined(_) => Reply::Joined,
       Self::Orders(_) => Reply::Orders,
+      Self::Rebalancing(_) => Reply::Rebalancing,
       Self::Status(_) => Reply::Status,
       Self::Usage(_) => Reply::Usage,
       Self::Entry(_) => Reply::Entry,
       Self::Listing(_) => Reply::Listing,
+      Self::TrashListing(_) => Reply::TrashListing,
       Self::Block(_) => Reply::Block,
       Self::Grant(_) => Reply::Grant,
       Self::Finalized(_) => Reply::Finalized,
@@ -1465,12 +2391,19 @@ impl ReplyT {
       Self::Done(v) => Some(v.pack(fbb).as_union_value()),
       Self::Failure(v) => Some(v.pack(fbb).as_union_value()),
       Self::Lease(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Redirect(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Member(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Members(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RaftReply(v) => Some(v.pack(fbb).as_union_value()),
+      Self::BackupPiece(v) => Some(v.pack(fbb).as_union_value()),
       Self::Joined(v) => Some(v.pack(fbb).as_union_value()),
       Self::Orders(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Rebalancing(v) => Some(v.pack(fbb).as_union_value()),
       Self::Status(v) => Some(v.pack(fbb).as_union_value()),
       Self::Usage(v) => Some(v.pack(fbb).as_union_value()),
       Self::Entry(v) => Some(v.pack(fbb).as_union_value()),
       Self::Listing(v) => Some(v.pack(fbb).as_union_value()),
+      Self::TrashListing(v) => Some(v.pack(fbb).as_union_value()),
       Self::Block(v) => Some(v.pack(fbb).as_union_value()),
       Self::Grant(v) => Some(v.pack(fbb).as_union_value()),
       Self::Finalized(v) => Some(v.pack(fbb).as_union_value()),
@@ -1544,6 +2477,111 @@ impl ReplyT {
   pub fn as_lease_mut(&mut self) -> Option<&mut LeaseT> {
     if let Self::Lease(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned RedirectT, setting the union to NONE.
+  pub fn take_redirect(&mut self) -> Option<alloc::boxed::Box<RedirectT>> {
+    if let Self::Redirect(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Redirect(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RedirectT.
+  pub fn as_redirect(&self) -> Option<&RedirectT> {
+    if let Self::Redirect(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RedirectT.
+  pub fn as_redirect_mut(&mut self) -> Option<&mut RedirectT> {
+    if let Self::Redirect(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MemberT, setting the union to NONE.
+  pub fn take_member(&mut self) -> Option<alloc::boxed::Box<MemberT>> {
+    if let Self::Member(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Member(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MemberT.
+  pub fn as_member(&self) -> Option<&MemberT> {
+    if let Self::Member(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MemberT.
+  pub fn as_member_mut(&mut self) -> Option<&mut MemberT> {
+    if let Self::Member(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned MembersT, setting the union to NONE.
+  pub fn take_members(&mut self) -> Option<alloc::boxed::Box<MembersT>> {
+    if let Self::Members(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Members(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the MembersT.
+  pub fn as_members(&self) -> Option<&MembersT> {
+    if let Self::Members(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the MembersT.
+  pub fn as_members_mut(&mut self) -> Option<&mut MembersT> {
+    if let Self::Members(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RaftReplyT, setting the union to NONE.
+  pub fn take_raft_reply(&mut self) -> Option<alloc::boxed::Box<RaftReplyT>> {
+    if let Self::RaftReply(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RaftReply(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RaftReplyT.
+  pub fn as_raft_reply(&self) -> Option<&RaftReplyT> {
+    if let Self::RaftReply(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RaftReplyT.
+  pub fn as_raft_reply_mut(&mut self) -> Option<&mut RaftReplyT> {
+    if let Self::RaftReply(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned BackupPieceT, setting the union to NONE.
+  pub fn take_backup_piece(&mut self) -> Option<alloc::boxed::Box<BackupPieceT>> {
+    if let Self::BackupPiece(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::BackupPiece(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the BackupPieceT.
+  pub fn as_backup_piece(&self) -> Option<&BackupPieceT> {
+    if let Self::BackupPiece(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the BackupPieceT.
+  pub fn as_backup_piece_mut(&mut self) -> Option<&mut BackupPieceT> {
+    if let Self::BackupPiece(v) = self { Some(v.as_mut()) } else { None }
+  }
   /// If the union variant matches, return the owned JoinedT, setting the union to NONE.
   pub fn take_joined(&mut self) -> Option<alloc::boxed::Box<JoinedT>> {
     if let Self::Joined(_) = self {
@@ -1585,6 +2623,27 @@ impl ReplyT {
   /// If the union variant matches, return a mutable reference to the OrdersT.
   pub fn as_orders_mut(&mut self) -> Option<&mut OrdersT> {
     if let Self::Orders(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RebalancingT, setting the union to NONE.
+  pub fn take_rebalancing(&mut self) -> Option<alloc::boxed::Box<RebalancingT>> {
+    if let Self::Rebalancing(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Rebalancing(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RebalancingT.
+  pub fn as_rebalancing(&self) -> Option<&RebalancingT> {
+    if let Self::Rebalancing(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RebalancingT.
+  pub fn as_rebalancing_mut(&mut self) -> Option<&mut RebalancingT> {
+    if let Self::Rebalancing(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned StatusT, setting the union to NONE.
   pub fn take_status(&mut self) -> Option<alloc::boxed::Box<StatusT>> {
@@ -1669,6 +2728,27 @@ impl ReplyT {
   /// If the union variant matches, return a mutable reference to the ListingT.
   pub fn as_listing_mut(&mut self) -> Option<&mut ListingT> {
     if let Self::Listing(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned TrashListingT, setting the union to NONE.
+  pub fn take_trash_listing(&mut self) -> Option<alloc::boxed::Box<TrashListingT>> {
+    if let Self::TrashListing(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::TrashListing(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the TrashListingT.
+  pub fn as_trash_listing(&self) -> Option<&TrashListingT> {
+    if let Self::TrashListing(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the TrashListingT.
+  pub fn as_trash_listing_mut(&mut self) -> Option<&mut TrashListingT> {
+    if let Self::TrashListing(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned BlockT, setting the union to NONE.
   pub fn take_block(&mut self) -> Option<alloc::boxed::Box<BlockT>> {
@@ -2133,7 +3213,155 @@ impl RequestIdT {
   }
 }
 
-/// A synced length of zero says that the replica is gone.
+/// Where a caller runs: the node that started it, if any, and a hash of its machine's name.
+// struct Origin, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Origin(pub [u8; 16]);
+impl Default for Origin { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Origin {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Origin")
+      .field("node", &self.node())
+      .field("host", &self.host())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Origin {}
+impl<'a> ::flatbuffers::Follow<'a> for Origin {
+  type Inner = &'a Origin;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Origin>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Origin {
+  type Inner = &'a Origin;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Origin>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Origin {
+    type Output = Origin;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Origin as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Origin {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Origin {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    node: u64,
+    host: u64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_node(node);
+    s.set_host(host);
+    s
+  }
+
+  pub fn node(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_node(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn host(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_host(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> OriginT {
+    OriginT {
+      node: self.node(),
+      host: self.host(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct OriginT {
+  pub node: u64,
+  pub host: u64,
+}
+impl OriginT {
+  pub fn pack(&self) -> Origin {
+    Origin::new(
+      self.node,
+      self.host,
+    )
+  }
+}
+
+/// `length` counts the synced bytes before any damage. `disk` indexes the node's disks.
 // struct Replica, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -2149,6 +3377,8 @@ impl ::core::fmt::Debug for Replica {
       .field("block", &self.block())
       .field("length", &self.length())
       .field("shard", &self.shard())
+      .field("disk", &self.disk())
+      .field("condition", &self.condition())
       .finish()
   }
 }
@@ -2196,11 +3426,15 @@ impl<'a> Replica {
     block: &BlockName,
     length: u64,
     shard: u16,
+    disk: u16,
+    condition: Condition,
   ) -> Self {
     let mut s = Self([0; 32]);
     s.set_block(block);
     s.set_length(length);
     s.set_shard(shard);
+    s.set_disk(disk);
+    s.set_condition(condition);
     s
   }
 
@@ -2274,11 +3508,71 @@ impl<'a> Replica {
     }
   }
 
+  pub fn disk(&self) -> u16 {
+    let mut mem = ::core::mem::MaybeUninit::<<u16 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[26..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_disk(&mut self, x: u16) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[26..].as_mut_ptr(),
+        ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn condition(&self) -> Condition {
+    let mut mem = ::core::mem::MaybeUninit::<<Condition as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[28..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<Condition as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_condition(&mut self, x: Condition) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[28..].as_mut_ptr(),
+        ::core::mem::size_of::<<Condition as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
   pub fn unpack(&self) -> ReplicaT {
     ReplicaT {
       block: self.block().unpack(),
       length: self.length(),
       shard: self.shard(),
+      disk: self.disk(),
+      condition: self.condition(),
     }
   }
 }
@@ -2288,6 +3582,8 @@ pub struct ReplicaT {
   pub block: BlockNameT,
   pub length: u64,
   pub shard: u16,
+  pub disk: u16,
+  pub condition: Condition,
 }
 impl ReplicaT {
   pub fn pack(&self) -> Replica {
@@ -2295,6 +3591,633 @@ impl ReplicaT {
       &self.block.pack(),
       self.length,
       self.shard,
+      self.disk,
+      self.condition,
+    )
+  }
+}
+
+// struct DiskHealth, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct DiskHealth(pub [u8; 16]);
+impl Default for DiskHealth { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for DiskHealth {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("DiskHealth")
+      .field("free_bytes", &self.free_bytes())
+      .field("latency_ms", &self.latency_ms())
+      .field("has_failed", &self.has_failed())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for DiskHealth {}
+impl<'a> ::flatbuffers::Follow<'a> for DiskHealth {
+  type Inner = &'a DiskHealth;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a DiskHealth>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a DiskHealth {
+  type Inner = &'a DiskHealth;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<DiskHealth>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for DiskHealth {
+    type Output = DiskHealth;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const DiskHealth as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for DiskHealth {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> DiskHealth {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    free_bytes: u64,
+    latency_ms: u32,
+    has_failed: bool,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_free_bytes(free_bytes);
+    s.set_latency_ms(latency_ms);
+    s.set_has_failed(has_failed);
+    s
+  }
+
+  pub fn free_bytes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_free_bytes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn latency_ms(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_latency_ms(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn has_failed(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[12..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_has_failed(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[12..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> DiskHealthT {
+    DiskHealthT {
+      free_bytes: self.free_bytes(),
+      latency_ms: self.latency_ms(),
+      has_failed: self.has_failed(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct DiskHealthT {
+  pub free_bytes: u64,
+  pub latency_ms: u32,
+  pub has_failed: bool,
+}
+impl DiskHealthT {
+  pub fn pack(&self) -> DiskHealth {
+    DiskHealth::new(
+      self.free_bytes,
+      self.latency_ms,
+      self.has_failed,
+    )
+  }
+}
+
+// struct CopyOutcome, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct CopyOutcome(pub [u8; 24]);
+impl Default for CopyOutcome { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for CopyOutcome {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("CopyOutcome")
+      .field("block", &self.block())
+      .field("succeeded", &self.succeeded())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for CopyOutcome {}
+impl<'a> ::flatbuffers::Follow<'a> for CopyOutcome {
+  type Inner = &'a CopyOutcome;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a CopyOutcome>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a CopyOutcome {
+  type Inner = &'a CopyOutcome;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<CopyOutcome>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for CopyOutcome {
+    type Output = CopyOutcome;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const CopyOutcome as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for CopyOutcome {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> CopyOutcome {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    block: &BlockName,
+    succeeded: bool,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_block(block);
+    s.set_succeeded(succeeded);
+    s
+  }
+
+  pub fn block(&self) -> &BlockName {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const BlockName) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_block(&mut self, x: &BlockName) {
+    self.0[0..0 + 16].copy_from_slice(&x.0)
+  }
+
+  pub fn succeeded(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_succeeded(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> CopyOutcomeT {
+    CopyOutcomeT {
+      block: self.block().unpack(),
+      succeeded: self.succeeded(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct CopyOutcomeT {
+  pub block: BlockNameT,
+  pub succeeded: bool,
+}
+impl CopyOutcomeT {
+  pub fn pack(&self) -> CopyOutcome {
+    CopyOutcome::new(
+      &self.block.pack(),
+      self.succeeded,
+    )
+  }
+}
+
+// struct Deletion, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Deletion(pub [u8; 24]);
+impl Default for Deletion { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for Deletion {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Deletion")
+      .field("block", &self.block())
+      .field("shard", &self.shard())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Deletion {}
+impl<'a> ::flatbuffers::Follow<'a> for Deletion {
+  type Inner = &'a Deletion;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Deletion>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Deletion {
+  type Inner = &'a Deletion;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Deletion>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Deletion {
+    type Output = Deletion;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Deletion as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Deletion {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Deletion {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    block: &BlockName,
+    shard: u16,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_block(block);
+    s.set_shard(shard);
+    s
+  }
+
+  pub fn block(&self) -> &BlockName {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const BlockName) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_block(&mut self, x: &BlockName) {
+    self.0[0..0 + 16].copy_from_slice(&x.0)
+  }
+
+  pub fn shard(&self) -> u16 {
+    let mut mem = ::core::mem::MaybeUninit::<<u16 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_shard(&mut self, x: u16) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u16 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> DeletionT {
+    DeletionT {
+      block: self.block().unpack(),
+      shard: self.shard(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct DeletionT {
+  pub block: BlockNameT,
+  pub shard: u16,
+}
+impl DeletionT {
+  pub fn pack(&self) -> Deletion {
+    Deletion::new(
+      &self.block.pack(),
+      self.shard,
+    )
+  }
+}
+
+/// `alignment` is zero for none, the width of fixed records, or the largest `uint` for lines.
+// struct Layout, aligned to 4
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Layout(pub [u8; 12]);
+impl Default for Layout { 
+  fn default() -> Self { 
+    Self([0; 12])
+  }
+}
+impl ::core::fmt::Debug for Layout {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Layout")
+      .field("block_bytes", &self.block_bytes())
+      .field("alignment", &self.alignment())
+      .field("replicas", &self.replicas())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Layout {}
+impl<'a> ::flatbuffers::Follow<'a> for Layout {
+  type Inner = &'a Layout;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Layout>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Layout {
+  type Inner = &'a Layout;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Layout>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Layout {
+    type Output = Layout;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Layout as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(4)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Layout {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Layout {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    block_bytes: u32,
+    alignment: u32,
+    replicas: u8,
+  ) -> Self {
+    let mut s = Self([0; 12]);
+    s.set_block_bytes(block_bytes);
+    s.set_alignment(alignment);
+    s.set_replicas(replicas);
+    s
+  }
+
+  pub fn block_bytes(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_block_bytes(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn alignment(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[4..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_alignment(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[4..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn replicas(&self) -> u8 {
+    let mut mem = ::core::mem::MaybeUninit::<<u8 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_replicas(&mut self, x: u8) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u8 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> LayoutT {
+    LayoutT {
+      block_bytes: self.block_bytes(),
+      alignment: self.alignment(),
+      replicas: self.replicas(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct LayoutT {
+  pub block_bytes: u32,
+  pub alignment: u32,
+  pub replicas: u8,
+}
+impl LayoutT {
+  pub fn pack(&self) -> Layout {
+    Layout::new(
+      self.block_bytes,
+      self.alignment,
+      self.replicas,
     )
   }
 }
@@ -3490,8 +5413,10 @@ impl<'a> ::flatbuffers::Follow<'a> for Block<'a> {
 impl<'a> Block<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_LENGTH: ::flatbuffers::VOffsetT = 6;
-  pub const VT_PLACES: ::flatbuffers::VOffsetT = 8;
-  pub const VT_GRANT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CRC: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PLACES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COPIES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_GRANT: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -3506,7 +5431,9 @@ impl<'a> Block<'a> {
     builder.add_length(args.length);
     if let Some(x) = args.grant { builder.add_grant(x); }
     if let Some(x) = args.places { builder.add_places(x); }
+    builder.add_crc(args.crc);
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_copies(args.copies);
     builder.finish()
   }
 
@@ -3516,17 +5443,21 @@ impl<'a> Block<'a> {
       x.unpack()
     };
     let length = self.length();
+    let crc = self.crc();
     let places = {
       let x = self.places();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let copies = self.copies();
     let grant = self.grant().map(|x| {
       alloc::boxed::Box::new(x.unpack())
     });
     BlockT {
       name,
       length,
+      crc,
       places,
+      copies,
       grant,
     }
   }
@@ -3545,12 +5476,29 @@ impl<'a> Block<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Block::VT_LENGTH, Some(0)).unwrap()}
   }
+  /// The CRC32 of its data.
+  #[inline]
+  pub fn crc(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Block::VT_CRC, Some(0)).unwrap()}
+  }
+  /// The best to read from come first.
   #[inline]
   pub fn places(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place>>>>(Block::VT_PLACES, None).unwrap()}
+  }
+  /// How many of the first places are whole copies, on running nodes and sound disks.
+  #[inline]
+  pub fn copies(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Block::VT_COPIES, Some(0)).unwrap()}
   }
   #[inline]
   pub fn grant(&self) -> Option<Grant<'a>> {
@@ -3569,7 +5517,9 @@ impl ::flatbuffers::Verifiable for Block<'_> {
     v.visit_table(pos)?
      .visit_field::<BlockName>("name", Self::VT_NAME, true)?
      .visit_field::<u64>("length", Self::VT_LENGTH, false)?
+     .visit_field::<u32>("crc", Self::VT_CRC, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Place>>>>("places", Self::VT_PLACES, true)?
+     .visit_field::<u8>("copies", Self::VT_COPIES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Grant>>("grant", Self::VT_GRANT, false)?
      .finish();
     Ok(())
@@ -3578,7 +5528,9 @@ impl ::flatbuffers::Verifiable for Block<'_> {
 pub struct BlockArgs<'a> {
     pub name: Option<&'a BlockName>,
     pub length: u64,
+    pub crc: u32,
     pub places: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>>>>,
+    pub copies: u8,
     pub grant: Option<::flatbuffers::WIPOffset<Grant<'a>>>,
 }
 impl<'a> Default for BlockArgs<'a> {
@@ -3587,7 +5539,9 @@ impl<'a> Default for BlockArgs<'a> {
     BlockArgs {
       name: None, // required field
       length: 0,
+      crc: 0,
       places: None, // required field
+      copies: 0,
       grant: None,
     }
   }
@@ -3607,8 +5561,16 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BlockBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Block::VT_LENGTH, length, 0);
   }
   #[inline]
+  pub fn add_crc(&mut self, crc: u32) {
+    self.fbb_.push_slot::<u32>(Block::VT_CRC, crc, 0);
+  }
+  #[inline]
   pub fn add_places(&mut self, places: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Place<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Block::VT_PLACES, places);
+  }
+  #[inline]
+  pub fn add_copies(&mut self, copies: u8) {
+    self.fbb_.push_slot::<u8>(Block::VT_COPIES, copies, 0);
   }
   #[inline]
   pub fn add_grant(&mut self, grant: ::flatbuffers::WIPOffset<Grant<'b >>) {
@@ -3636,7 +5598,9 @@ impl ::core::fmt::Debug for Block<'_> {
     let mut ds = f.debug_struct("Block");
       ds.field("name", &self.name());
       ds.field("length", &self.length());
+      ds.field("crc", &self.crc());
       ds.field("places", &self.places());
+      ds.field("copies", &self.copies());
       ds.field("grant", &self.grant());
       ds.finish()
   }
@@ -3645,7 +5609,9 @@ impl ::core::fmt::Debug for Block<'_> {
 pub struct BlockT {
   pub name: BlockNameT,
   pub length: u64,
+  pub crc: u32,
   pub places: alloc::vec::Vec<PlaceT>,
+  pub copies: u8,
   pub grant: Option<alloc::boxed::Box<GrantT>>,
 }
 impl Default for BlockT {
@@ -3653,7 +5619,9 @@ impl Default for BlockT {
     Self {
       name: Default::default(),
       length: 0,
+      crc: 0,
       places: Default::default(),
+      copies: 0,
       grant: None,
     }
   }
@@ -3666,17 +5634,21 @@ impl BlockT {
     let name_tmp = Some(self.name.pack());
     let name = name_tmp.as_ref();
     let length = self.length;
+    let crc = self.crc;
     let places = Some({
       let x = &self.places;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let copies = self.copies;
     let grant = self.grant.as_ref().map(|x|{
       x.pack(_fbb)
     });
     Block::create(_fbb, &BlockArgs{
       name,
       length,
+      crc,
       places,
+      copies,
       grant,
     })
   }
@@ -4506,6 +6478,1918 @@ impl ReleaseLeaseT {
     })
   }
 }
+pub enum RedirectOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answers any request that only the leader can serve. `leader` is empty if none is known.
+pub struct Redirect<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Redirect<'a> {
+  type Inner = Redirect<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Redirect<'a> {
+  pub const VT_LEADER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Redirect { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RedirectArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Redirect<'bldr>> {
+    let mut builder = RedirectBuilder::new(_fbb);
+    if let Some(x) = args.members { builder.add_members(x); }
+    if let Some(x) = args.leader { builder.add_leader(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RedirectT {
+    let leader = {
+      let x = self.leader();
+      alloc::string::ToString::to_string(x)
+    };
+    let members = {
+      let x = self.members();
+      x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
+    };
+    RedirectT {
+      leader,
+      members,
+    }
+  }
+
+  #[inline]
+  pub fn leader(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Redirect::VT_LEADER, None).unwrap()}
+  }
+  #[inline]
+  pub fn members(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Redirect::VT_MEMBERS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Redirect<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("leader", Self::VT_LEADER, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("members", Self::VT_MEMBERS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RedirectArgs<'a> {
+    pub leader: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for RedirectArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RedirectArgs {
+      leader: None, // required field
+      members: None, // required field
+    }
+  }
+}
+
+pub struct RedirectBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RedirectBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_leader(&mut self, leader: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Redirect::VT_LEADER, leader);
+  }
+  #[inline]
+  pub fn add_members(&mut self, members: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Redirect::VT_MEMBERS, members);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RedirectBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RedirectBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Redirect<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Redirect::VT_LEADER,"leader");
+    self.fbb_.required(o, Redirect::VT_MEMBERS,"members");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Redirect<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Redirect");
+      ds.field("leader", &self.leader());
+      ds.field("members", &self.members());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RedirectT {
+  pub leader: alloc::string::String,
+  pub members: alloc::vec::Vec<alloc::string::String>,
+}
+impl Default for RedirectT {
+  fn default() -> Self {
+    Self {
+      leader: alloc::string::ToString::to_string(""),
+      members: Default::default(),
+    }
+  }
+}
+impl RedirectT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Redirect<'b>> {
+    let leader = Some({
+      let x = &self.leader;
+      _fbb.create_string(x)
+    });
+    let members = Some({
+      let x = &self.members;
+      let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    Redirect::create(_fbb, &RedirectArgs{
+      leader,
+      members,
+    })
+  }
+}
+pub enum GetMemberOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// With `enlist`, a node that is no member starts an empty one, ready to be added.
+pub struct GetMember<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for GetMember<'a> {
+  type Inner = GetMember<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> GetMember<'a> {
+  pub const VT_ENLIST: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    GetMember { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args GetMemberArgs
+  ) -> ::flatbuffers::WIPOffset<GetMember<'bldr>> {
+    let mut builder = GetMemberBuilder::new(_fbb);
+    builder.add_enlist(args.enlist);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> GetMemberT {
+    let enlist = self.enlist();
+    GetMemberT {
+      enlist,
+    }
+  }
+
+  #[inline]
+  pub fn enlist(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(GetMember::VT_ENLIST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for GetMember<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("enlist", Self::VT_ENLIST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct GetMemberArgs {
+    pub enlist: bool,
+}
+impl<'a> Default for GetMemberArgs {
+  #[inline]
+  fn default() -> Self {
+    GetMemberArgs {
+      enlist: false,
+    }
+  }
+}
+
+pub struct GetMemberBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GetMemberBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_enlist(&mut self, enlist: bool) {
+    self.fbb_.push_slot::<bool>(GetMember::VT_ENLIST, enlist, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GetMemberBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    GetMemberBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<GetMember<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for GetMember<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("GetMember");
+      ds.field("enlist", &self.enlist());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct GetMemberT {
+  pub enlist: bool,
+}
+impl Default for GetMemberT {
+  fn default() -> Self {
+    Self {
+      enlist: false,
+    }
+  }
+}
+impl GetMemberT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<GetMember<'b>> {
+    let enlist = self.enlist;
+    GetMember::create(_fbb, &GetMemberArgs{
+      enlist,
+    })
+  }
+}
+pub enum MemberOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The id is drawn anew with each empty log, so a member that was wiped is a stranger.
+pub struct Member<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Member<'a> {
+  type Inner = Member<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Member<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_EMPTY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_HISTORY: ::flatbuffers::VOffsetT = 8;
+  pub const VT_LEADER: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Member { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MemberArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Member<'bldr>> {
+    let mut builder = MemberBuilder::new(_fbb);
+    builder.add_history(args.history);
+    builder.add_id(args.id);
+    if let Some(x) = args.leader { builder.add_leader(x); }
+    builder.add_is_empty(args.is_empty);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MemberT {
+    let id = self.id();
+    let is_empty = self.is_empty();
+    let history = self.history();
+    let leader = {
+      let x = self.leader();
+      alloc::string::ToString::to_string(x)
+    };
+    MemberT {
+      id,
+      is_empty,
+      history,
+      leader,
+    }
+  }
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Member::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_empty(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Member::VT_IS_EMPTY, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn history(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Member::VT_HISTORY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn leader(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Member::VT_LEADER, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Member<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<bool>("is_empty", Self::VT_IS_EMPTY, false)?
+     .visit_field::<u64>("history", Self::VT_HISTORY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("leader", Self::VT_LEADER, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MemberArgs<'a> {
+    pub id: u64,
+    pub is_empty: bool,
+    pub history: u64,
+    pub leader: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for MemberArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MemberArgs {
+      id: 0,
+      is_empty: false,
+      history: 0,
+      leader: None, // required field
+    }
+  }
+}
+
+pub struct MemberBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(Member::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_is_empty(&mut self, is_empty: bool) {
+    self.fbb_.push_slot::<bool>(Member::VT_IS_EMPTY, is_empty, false);
+  }
+  #[inline]
+  pub fn add_history(&mut self, history: u64) {
+    self.fbb_.push_slot::<u64>(Member::VT_HISTORY, history, 0);
+  }
+  #[inline]
+  pub fn add_leader(&mut self, leader: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Member::VT_LEADER, leader);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MemberBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MemberBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Member<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Member::VT_LEADER,"leader");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Member<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Member");
+      ds.field("id", &self.id());
+      ds.field("is_empty", &self.is_empty());
+      ds.field("history", &self.history());
+      ds.field("leader", &self.leader());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MemberT {
+  pub id: u64,
+  pub is_empty: bool,
+  pub history: u64,
+  pub leader: alloc::string::String,
+}
+impl Default for MemberT {
+  fn default() -> Self {
+    Self {
+      id: 0,
+      is_empty: false,
+      history: 0,
+      leader: alloc::string::ToString::to_string(""),
+    }
+  }
+}
+impl MemberT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Member<'b>> {
+    let id = self.id;
+    let is_empty = self.is_empty;
+    let history = self.history;
+    let leader = Some({
+      let x = &self.leader;
+      _fbb.create_string(x)
+    });
+    Member::create(_fbb, &MemberArgs{
+      id,
+      is_empty,
+      history,
+      leader,
+    })
+  }
+}
+pub enum ChangeMemberOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ChangeMember<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ChangeMember<'a> {
+  type Inner = ChangeMember<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ChangeMember<'a> {
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_MEMBER: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ChangeMember { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangeMemberArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ChangeMember<'bldr>> {
+    let mut builder = ChangeMemberBuilder::new(_fbb);
+    if let Some(x) = args.address { builder.add_address(x); }
+    builder.add_is_member(args.is_member);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ChangeMemberT {
+    let address = {
+      let x = self.address();
+      alloc::string::ToString::to_string(x)
+    };
+    let is_member = self.is_member();
+    ChangeMemberT {
+      address,
+      is_member,
+    }
+  }
+
+  #[inline]
+  pub fn address(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ChangeMember::VT_ADDRESS, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_member(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ChangeMember::VT_IS_MEMBER, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ChangeMember<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, true)?
+     .visit_field::<bool>("is_member", Self::VT_IS_MEMBER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangeMemberArgs<'a> {
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_member: bool,
+}
+impl<'a> Default for ChangeMemberArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChangeMemberArgs {
+      address: None, // required field
+      is_member: false,
+    }
+  }
+}
+
+pub struct ChangeMemberBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangeMemberBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ChangeMember::VT_ADDRESS, address);
+  }
+  #[inline]
+  pub fn add_is_member(&mut self, is_member: bool) {
+    self.fbb_.push_slot::<bool>(ChangeMember::VT_IS_MEMBER, is_member, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangeMemberBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangeMemberBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ChangeMember<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ChangeMember::VT_ADDRESS,"address");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ChangeMember<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ChangeMember");
+      ds.field("address", &self.address());
+      ds.field("is_member", &self.is_member());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ChangeMemberT {
+  pub address: alloc::string::String,
+  pub is_member: bool,
+}
+impl Default for ChangeMemberT {
+  fn default() -> Self {
+    Self {
+      address: alloc::string::ToString::to_string(""),
+      is_member: false,
+    }
+  }
+}
+impl ChangeMemberT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ChangeMember<'b>> {
+    let address = Some({
+      let x = &self.address;
+      _fbb.create_string(x)
+    });
+    let is_member = self.is_member;
+    ChangeMember::create(_fbb, &ChangeMemberArgs{
+      address,
+      is_member,
+    })
+  }
+}
+pub enum MembersOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Members<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Members<'a> {
+  type Inner = Members<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Members<'a> {
+  pub const VT_ADDRESSES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Members { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MembersArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Members<'bldr>> {
+    let mut builder = MembersBuilder::new(_fbb);
+    if let Some(x) = args.addresses { builder.add_addresses(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MembersT {
+    let addresses = {
+      let x = self.addresses();
+      x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
+    };
+    MembersT {
+      addresses,
+    }
+  }
+
+  #[inline]
+  pub fn addresses(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Members::VT_ADDRESSES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Members<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("addresses", Self::VT_ADDRESSES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MembersArgs<'a> {
+    pub addresses: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+}
+impl<'a> Default for MembersArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MembersArgs {
+      addresses: None, // required field
+    }
+  }
+}
+
+pub struct MembersBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MembersBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_addresses(&mut self, addresses: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Members::VT_ADDRESSES, addresses);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MembersBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MembersBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Members<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Members::VT_ADDRESSES,"addresses");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Members<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Members");
+      ds.field("addresses", &self.addresses());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MembersT {
+  pub addresses: alloc::vec::Vec<alloc::string::String>,
+}
+impl Default for MembersT {
+  fn default() -> Self {
+    Self {
+      addresses: Default::default(),
+    }
+  }
+}
+impl MembersT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Members<'b>> {
+    let addresses = Some({
+      let x = &self.addresses;
+      let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    Members::create(_fbb, &MembersArgs{
+      addresses,
+    })
+  }
+}
+pub enum RaftCallOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One of Raft's own messages, for the member `to`.
+pub struct RaftCall<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RaftCall<'a> {
+  type Inner = RaftCall<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RaftCall<'a> {
+  pub const VT_TO: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BODY: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RaftCall { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RaftCallArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RaftCall<'bldr>> {
+    let mut builder = RaftCallBuilder::new(_fbb);
+    builder.add_to(args.to);
+    if let Some(x) = args.body { builder.add_body(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RaftCallT {
+    let to = self.to();
+    let body = {
+      let x = self.body();
+      x.into_iter().collect()
+    };
+    RaftCallT {
+      to,
+      body,
+    }
+  }
+
+  #[inline]
+  pub fn to(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RaftCall::VT_TO, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn body(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(RaftCall::VT_BODY, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RaftCall<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("to", Self::VT_TO, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("body", Self::VT_BODY, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RaftCallArgs<'a> {
+    pub to: u64,
+    pub body: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for RaftCallArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RaftCallArgs {
+      to: 0,
+      body: None, // required field
+    }
+  }
+}
+
+pub struct RaftCallBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftCallBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_to(&mut self, to: u64) {
+    self.fbb_.push_slot::<u64>(RaftCall::VT_TO, to, 0);
+  }
+  #[inline]
+  pub fn add_body(&mut self, body: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RaftCall::VT_BODY, body);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RaftCallBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RaftCallBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RaftCall<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RaftCall::VT_BODY,"body");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RaftCall<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RaftCall");
+      ds.field("to", &self.to());
+      ds.field("body", &self.body());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RaftCallT {
+  pub to: u64,
+  pub body: alloc::vec::Vec<u8>,
+}
+impl Default for RaftCallT {
+  fn default() -> Self {
+    Self {
+      to: 0,
+      body: Default::default(),
+    }
+  }
+}
+impl RaftCallT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RaftCall<'b>> {
+    let to = self.to;
+    let body = Some({
+      let x = &self.body;
+      _fbb.create_vector(x)
+    });
+    RaftCall::create(_fbb, &RaftCallArgs{
+      to,
+      body,
+    })
+  }
+}
+pub enum RaftReplyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct RaftReply<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RaftReply<'a> {
+  type Inner = RaftReply<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RaftReply<'a> {
+  pub const VT_BODY: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RaftReply { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RaftReplyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RaftReply<'bldr>> {
+    let mut builder = RaftReplyBuilder::new(_fbb);
+    if let Some(x) = args.body { builder.add_body(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RaftReplyT {
+    let body = {
+      let x = self.body();
+      x.into_iter().collect()
+    };
+    RaftReplyT {
+      body,
+    }
+  }
+
+  #[inline]
+  pub fn body(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(RaftReply::VT_BODY, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RaftReply<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("body", Self::VT_BODY, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RaftReplyArgs<'a> {
+    pub body: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for RaftReplyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RaftReplyArgs {
+      body: None, // required field
+    }
+  }
+}
+
+pub struct RaftReplyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RaftReplyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_body(&mut self, body: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RaftReply::VT_BODY, body);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RaftReplyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RaftReplyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RaftReply<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RaftReply::VT_BODY,"body");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RaftReply<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RaftReply");
+      ds.field("body", &self.body());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RaftReplyT {
+  pub body: alloc::vec::Vec<u8>,
+}
+impl Default for RaftReplyT {
+  fn default() -> Self {
+    Self {
+      body: Default::default(),
+    }
+  }
+}
+impl RaftReplyT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RaftReply<'b>> {
+    let body = Some({
+      let x = &self.body;
+      _fbb.create_vector(x)
+    });
+    RaftReply::create(_fbb, &RaftReplyArgs{
+      body,
+    })
+  }
+}
+pub enum BeginReignOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Logged by each new leader. The reign is random, and is in the id of each block that the leader names.
+/// `history` counts only the first time.
+pub struct BeginReign<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for BeginReign<'a> {
+  type Inner = BeginReign<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> BeginReign<'a> {
+  pub const VT_REIGN: ::flatbuffers::VOffsetT = 4;
+  pub const VT_HISTORY: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    BeginReign { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BeginReignArgs
+  ) -> ::flatbuffers::WIPOffset<BeginReign<'bldr>> {
+    let mut builder = BeginReignBuilder::new(_fbb);
+    builder.add_history(args.history);
+    builder.add_reign(args.reign);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> BeginReignT {
+    let reign = self.reign();
+    let history = self.history();
+    BeginReignT {
+      reign,
+      history,
+    }
+  }
+
+  #[inline]
+  pub fn reign(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(BeginReign::VT_REIGN, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn history(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(BeginReign::VT_HISTORY, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for BeginReign<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("reign", Self::VT_REIGN, false)?
+     .visit_field::<u64>("history", Self::VT_HISTORY, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BeginReignArgs {
+    pub reign: u32,
+    pub history: u64,
+}
+impl<'a> Default for BeginReignArgs {
+  #[inline]
+  fn default() -> Self {
+    BeginReignArgs {
+      reign: 0,
+      history: 0,
+    }
+  }
+}
+
+pub struct BeginReignBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BeginReignBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_reign(&mut self, reign: u32) {
+    self.fbb_.push_slot::<u32>(BeginReign::VT_REIGN, reign, 0);
+  }
+  #[inline]
+  pub fn add_history(&mut self, history: u64) {
+    self.fbb_.push_slot::<u64>(BeginReign::VT_HISTORY, history, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BeginReignBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BeginReignBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<BeginReign<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for BeginReign<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("BeginReign");
+      ds.field("reign", &self.reign());
+      ds.field("history", &self.history());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct BeginReignT {
+  pub reign: u32,
+  pub history: u64,
+}
+impl Default for BeginReignT {
+  fn default() -> Self {
+    Self {
+      reign: 0,
+      history: 0,
+    }
+  }
+}
+impl BeginReignT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<BeginReign<'b>> {
+    let reign = self.reign;
+    let history = self.history;
+    BeginReign::create(_fbb, &BeginReignArgs{
+      reign,
+      history,
+    })
+  }
+}
+pub enum ReadBackupOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Without a `backup`, it takes a new one.
+pub struct ReadBackup<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadBackup<'a> {
+  type Inner = ReadBackup<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadBackup<'a> {
+  pub const VT_BACKUP: ::flatbuffers::VOffsetT = 4;
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadBackup { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadBackupArgs
+  ) -> ::flatbuffers::WIPOffset<ReadBackup<'bldr>> {
+    let mut builder = ReadBackupBuilder::new(_fbb);
+    builder.add_offset(args.offset);
+    builder.add_backup(args.backup);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadBackupT {
+    let backup = self.backup();
+    let offset = self.offset();
+    ReadBackupT {
+      backup,
+      offset,
+    }
+  }
+
+  #[inline]
+  pub fn backup(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadBackup::VT_BACKUP, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ReadBackup::VT_OFFSET, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadBackup<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("backup", Self::VT_BACKUP, false)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadBackupArgs {
+    pub backup: u64,
+    pub offset: u64,
+}
+impl<'a> Default for ReadBackupArgs {
+  #[inline]
+  fn default() -> Self {
+    ReadBackupArgs {
+      backup: 0,
+      offset: 0,
+    }
+  }
+}
+
+pub struct ReadBackupBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadBackupBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_backup(&mut self, backup: u64) {
+    self.fbb_.push_slot::<u64>(ReadBackup::VT_BACKUP, backup, 0);
+  }
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(ReadBackup::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadBackupBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadBackupBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadBackup<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadBackup<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadBackup");
+      ds.field("backup", &self.backup());
+      ds.field("offset", &self.offset());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadBackupT {
+  pub backup: u64,
+  pub offset: u64,
+}
+impl Default for ReadBackupT {
+  fn default() -> Self {
+    Self {
+      backup: 0,
+      offset: 0,
+    }
+  }
+}
+impl ReadBackupT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadBackup<'b>> {
+    let backup = self.backup;
+    let offset = self.offset;
+    ReadBackup::create(_fbb, &ReadBackupArgs{
+      backup,
+      offset,
+    })
+  }
+}
+pub enum BackupPieceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct BackupPiece<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for BackupPiece<'a> {
+  type Inner = BackupPiece<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> BackupPiece<'a> {
+  pub const VT_BACKUP: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LENGTH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    BackupPiece { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args BackupPieceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<BackupPiece<'bldr>> {
+    let mut builder = BackupPieceBuilder::new(_fbb);
+    builder.add_length(args.length);
+    builder.add_backup(args.backup);
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> BackupPieceT {
+    let backup = self.backup();
+    let length = self.length();
+    let bytes = {
+      let x = self.bytes();
+      x.into_iter().collect()
+    };
+    BackupPieceT {
+      backup,
+      length,
+      bytes,
+    }
+  }
+
+  #[inline]
+  pub fn backup(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(BackupPiece::VT_BACKUP, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn length(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(BackupPiece::VT_LENGTH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(BackupPiece::VT_BYTES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for BackupPiece<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("backup", Self::VT_BACKUP, false)?
+     .visit_field::<u64>("length", Self::VT_LENGTH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct BackupPieceArgs<'a> {
+    pub backup: u64,
+    pub length: u64,
+    pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for BackupPieceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    BackupPieceArgs {
+      backup: 0,
+      length: 0,
+      bytes: None, // required field
+    }
+  }
+}
+
+pub struct BackupPieceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BackupPieceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_backup(&mut self, backup: u64) {
+    self.fbb_.push_slot::<u64>(BackupPiece::VT_BACKUP, backup, 0);
+  }
+  #[inline]
+  pub fn add_length(&mut self, length: u64) {
+    self.fbb_.push_slot::<u64>(BackupPiece::VT_LENGTH, length, 0);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(BackupPiece::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BackupPieceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    BackupPieceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<BackupPiece<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, BackupPiece::VT_BYTES,"bytes");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for BackupPiece<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("BackupPiece");
+      ds.field("backup", &self.backup());
+      ds.field("length", &self.length());
+      ds.field("bytes", &self.bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct BackupPieceT {
+  pub backup: u64,
+  pub length: u64,
+  pub bytes: alloc::vec::Vec<u8>,
+}
+impl Default for BackupPieceT {
+  fn default() -> Self {
+    Self {
+      backup: 0,
+      length: 0,
+      bytes: Default::default(),
+    }
+  }
+}
+impl BackupPieceT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<BackupPiece<'b>> {
+    let backup = self.backup;
+    let length = self.length;
+    let bytes = Some({
+      let x = &self.bytes;
+      _fbb.create_vector(x)
+    });
+    BackupPiece::create(_fbb, &BackupPieceArgs{
+      backup,
+      length,
+      bytes,
+    })
+  }
+}
+pub enum RestorePieceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The last piece replaces the state. Without `replace`, the namespace must be empty.
+pub struct RestorePiece<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RestorePiece<'a> {
+  type Inner = RestorePiece<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RestorePiece<'a> {
+  pub const VT_OFFSET: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LENGTH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_REPLACE: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RestorePiece { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RestorePieceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RestorePiece<'bldr>> {
+    let mut builder = RestorePieceBuilder::new(_fbb);
+    builder.add_length(args.length);
+    builder.add_offset(args.offset);
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    builder.add_replace(args.replace);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RestorePieceT {
+    let offset = self.offset();
+    let length = self.length();
+    let bytes = {
+      let x = self.bytes();
+      x.into_iter().collect()
+    };
+    let replace = self.replace();
+    RestorePieceT {
+      offset,
+      length,
+      bytes,
+      replace,
+    }
+  }
+
+  #[inline]
+  pub fn offset(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RestorePiece::VT_OFFSET, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn length(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RestorePiece::VT_LENGTH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(RestorePiece::VT_BYTES, None).unwrap()}
+  }
+  #[inline]
+  pub fn replace(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(RestorePiece::VT_REPLACE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RestorePiece<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("offset", Self::VT_OFFSET, false)?
+     .visit_field::<u64>("length", Self::VT_LENGTH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("bytes", Self::VT_BYTES, true)?
+     .visit_field::<bool>("replace", Self::VT_REPLACE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RestorePieceArgs<'a> {
+    pub offset: u64,
+    pub length: u64,
+    pub bytes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub replace: bool,
+}
+impl<'a> Default for RestorePieceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RestorePieceArgs {
+      offset: 0,
+      length: 0,
+      bytes: None, // required field
+      replace: false,
+    }
+  }
+}
+
+pub struct RestorePieceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RestorePieceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_offset(&mut self, offset: u64) {
+    self.fbb_.push_slot::<u64>(RestorePiece::VT_OFFSET, offset, 0);
+  }
+  #[inline]
+  pub fn add_length(&mut self, length: u64) {
+    self.fbb_.push_slot::<u64>(RestorePiece::VT_LENGTH, length, 0);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RestorePiece::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn add_replace(&mut self, replace: bool) {
+    self.fbb_.push_slot::<bool>(RestorePiece::VT_REPLACE, replace, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RestorePieceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RestorePieceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RestorePiece<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RestorePiece::VT_BYTES,"bytes");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RestorePiece<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RestorePiece");
+      ds.field("offset", &self.offset());
+      ds.field("length", &self.length());
+      ds.field("bytes", &self.bytes());
+      ds.field("replace", &self.replace());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RestorePieceT {
+  pub offset: u64,
+  pub length: u64,
+  pub bytes: alloc::vec::Vec<u8>,
+  pub replace: bool,
+}
+impl Default for RestorePieceT {
+  fn default() -> Self {
+    Self {
+      offset: 0,
+      length: 0,
+      bytes: Default::default(),
+      replace: false,
+    }
+  }
+}
+impl RestorePieceT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RestorePiece<'b>> {
+    let offset = self.offset;
+    let length = self.length;
+    let bytes = Some({
+      let x = &self.bytes;
+      _fbb.create_vector(x)
+    });
+    let replace = self.replace;
+    RestorePiece::create(_fbb, &RestorePieceArgs{
+      offset,
+      length,
+      bytes,
+      replace,
+    })
+  }
+}
+pub enum DiskOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One data directory. One that is missing was the node's before, and could not be opened at its start.
+pub struct Disk<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Disk<'a> {
+  type Inner = Disk<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Disk<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_MISSING: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Disk { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DiskArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Disk<'bldr>> {
+    let mut builder = DiskBuilder::new(_fbb);
+    builder.add_id(args.id);
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_is_missing(args.is_missing);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> DiskT {
+    let id = self.id();
+    let path = {
+      let x = self.path();
+      alloc::string::ToString::to_string(x)
+    };
+    let is_missing = self.is_missing();
+    DiskT {
+      id,
+      path,
+      is_missing,
+    }
+  }
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Disk::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Disk::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_missing(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Disk::VT_IS_MISSING, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Disk<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<bool>("is_missing", Self::VT_IS_MISSING, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DiskArgs<'a> {
+    pub id: u64,
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub is_missing: bool,
+}
+impl<'a> Default for DiskArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DiskArgs {
+      id: 0,
+      path: None, // required field
+      is_missing: false,
+    }
+  }
+}
+
+pub struct DiskBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DiskBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(Disk::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Disk::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_is_missing(&mut self, is_missing: bool) {
+    self.fbb_.push_slot::<bool>(Disk::VT_IS_MISSING, is_missing, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DiskBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DiskBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Disk<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Disk::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Disk<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Disk");
+      ds.field("id", &self.id());
+      ds.field("path", &self.path());
+      ds.field("is_missing", &self.is_missing());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct DiskT {
+  pub id: u64,
+  pub path: alloc::string::String,
+  pub is_missing: bool,
+}
+impl Default for DiskT {
+  fn default() -> Self {
+    Self {
+      id: 0,
+      path: alloc::string::ToString::to_string(""),
+      is_missing: false,
+    }
+  }
+}
+impl DiskT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Disk<'b>> {
+    let id = self.id;
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let is_missing = self.is_missing;
+    Disk::create(_fbb, &DiskArgs{
+      id,
+      path,
+      is_missing,
+    })
+  }
+}
 pub enum NodeOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -4531,6 +8415,9 @@ impl<'a> Node<'a> {
   pub const VT_SHARDS: ::flatbuffers::VOffsetT = 16;
   pub const VT_SLOTS: ::flatbuffers::VOffsetT = 18;
   pub const VT_TASK_MEMORY: ::flatbuffers::VOffsetT = 20;
+  pub const VT_HOST: ::flatbuffers::VOffsetT = 22;
+  pub const VT_DISKS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_DEAD_AFTER_MS: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -4542,8 +8429,11 @@ impl<'a> Node<'a> {
     args: &'args NodeArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Node<'bldr>> {
     let mut builder = NodeBuilder::new(_fbb);
+    builder.add_dead_after_ms(args.dead_after_ms);
+    builder.add_host(args.host);
     builder.add_task_memory(args.task_memory);
     builder.add_id(args.id);
+    if let Some(x) = args.disks { builder.add_disks(x); }
     builder.add_pid(args.pid);
     if let Some(x) = args.backend { builder.add_backend(x); }
     if let Some(x) = args.pool { builder.add_pool(x); }
@@ -4576,6 +8466,12 @@ impl<'a> Node<'a> {
     let shards = self.shards();
     let slots = self.slots();
     let task_memory = self.task_memory();
+    let host = self.host();
+    let disks = {
+      let x = self.disks();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let dead_after_ms = self.dead_after_ms();
     NodeT {
       id,
       address,
@@ -4586,6 +8482,9 @@ impl<'a> Node<'a> {
       shards,
       slots,
       task_memory,
+      host,
+      disks,
+      dead_after_ms,
     }
   }
 
@@ -4652,6 +8551,28 @@ impl<'a> Node<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Node::VT_TASK_MEMORY, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn host(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Node::VT_HOST, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn disks(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Disk<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Disk>>>>(Node::VT_DISKS, None).unwrap()}
+  }
+  /// How long it may be silent before its replicas are replaced.
+  #[inline]
+  pub fn dead_after_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Node::VT_DEAD_AFTER_MS, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Node<'_> {
@@ -4669,6 +8590,9 @@ impl ::flatbuffers::Verifiable for Node<'_> {
      .visit_field::<u16>("shards", Self::VT_SHARDS, false)?
      .visit_field::<u16>("slots", Self::VT_SLOTS, false)?
      .visit_field::<u64>("task_memory", Self::VT_TASK_MEMORY, false)?
+     .visit_field::<u64>("host", Self::VT_HOST, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Disk>>>>("disks", Self::VT_DISKS, true)?
+     .visit_field::<u64>("dead_after_ms", Self::VT_DEAD_AFTER_MS, false)?
      .finish();
     Ok(())
   }
@@ -4683,6 +8607,9 @@ pub struct NodeArgs<'a> {
     pub shards: u16,
     pub slots: u16,
     pub task_memory: u64,
+    pub host: u64,
+    pub disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Disk<'a>>>>>,
+    pub dead_after_ms: u64,
 }
 impl<'a> Default for NodeArgs<'a> {
   #[inline]
@@ -4697,6 +8624,9 @@ impl<'a> Default for NodeArgs<'a> {
       shards: 0,
       slots: 0,
       task_memory: 0,
+      host: 0,
+      disks: None, // required field
+      dead_after_ms: 0,
     }
   }
 }
@@ -4743,6 +8673,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NodeBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Node::VT_TASK_MEMORY, task_memory, 0);
   }
   #[inline]
+  pub fn add_host(&mut self, host: u64) {
+    self.fbb_.push_slot::<u64>(Node::VT_HOST, host, 0);
+  }
+  #[inline]
+  pub fn add_disks(&mut self, disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Disk<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Node::VT_DISKS, disks);
+  }
+  #[inline]
+  pub fn add_dead_after_ms(&mut self, dead_after_ms: u64) {
+    self.fbb_.push_slot::<u64>(Node::VT_DEAD_AFTER_MS, dead_after_ms, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NodeBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     NodeBuilder {
@@ -4757,6 +8699,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NodeBuilder<'a, 'b, A> {
     self.fbb_.required(o, Node::VT_RACK,"rack");
     self.fbb_.required(o, Node::VT_POOL,"pool");
     self.fbb_.required(o, Node::VT_BACKEND,"backend");
+    self.fbb_.required(o, Node::VT_DISKS,"disks");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -4773,6 +8716,9 @@ impl ::core::fmt::Debug for Node<'_> {
       ds.field("shards", &self.shards());
       ds.field("slots", &self.slots());
       ds.field("task_memory", &self.task_memory());
+      ds.field("host", &self.host());
+      ds.field("disks", &self.disks());
+      ds.field("dead_after_ms", &self.dead_after_ms());
       ds.finish()
   }
 }
@@ -4787,6 +8733,9 @@ pub struct NodeT {
   pub shards: u16,
   pub slots: u16,
   pub task_memory: u64,
+  pub host: u64,
+  pub disks: alloc::vec::Vec<DiskT>,
+  pub dead_after_ms: u64,
 }
 impl Default for NodeT {
   fn default() -> Self {
@@ -4800,6 +8749,9 @@ impl Default for NodeT {
       shards: 0,
       slots: 0,
       task_memory: 0,
+      host: 0,
+      disks: Default::default(),
+      dead_after_ms: 0,
     }
   }
 }
@@ -4829,6 +8781,12 @@ impl NodeT {
     let shards = self.shards;
     let slots = self.slots;
     let task_memory = self.task_memory;
+    let host = self.host;
+    let disks = Some({
+      let x = &self.disks;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let dead_after_ms = self.dead_after_ms;
     Node::create(_fbb, &NodeArgs{
       id,
       address,
@@ -4839,154 +8797,9 @@ impl NodeT {
       shards,
       slots,
       task_memory,
-    })
-  }
-}
-pub enum FoundOffset {}
-#[derive(Copy, Clone, PartialEq)]
-
-/// Logged once, when a control plane first starts.
-pub struct Found<'a> {
-  pub _tab: ::flatbuffers::Table<'a>,
-}
-
-impl<'a> ::flatbuffers::Follow<'a> for Found<'a> {
-  type Inner = Found<'a>;
-  #[inline]
-  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
-  }
-}
-
-impl<'a> Found<'a> {
-  pub const VT_HISTORY: ::flatbuffers::VOffsetT = 4;
-  pub const VT_INCARNATION: ::flatbuffers::VOffsetT = 6;
-
-  #[inline]
-  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Found { _tab: table }
-  }
-  #[allow(unused_mut)]
-  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
-    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args FoundArgs
-  ) -> ::flatbuffers::WIPOffset<Found<'bldr>> {
-    let mut builder = FoundBuilder::new(_fbb);
-    builder.add_history(args.history);
-    builder.add_incarnation(args.incarnation);
-    builder.finish()
-  }
-
-  pub fn unpack(&self) -> FoundT {
-    let history = self.history();
-    let incarnation = self.incarnation();
-    FoundT {
-      history,
-      incarnation,
-    }
-  }
-
-  #[inline]
-  pub fn history(&self) -> u64 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Found::VT_HISTORY, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn incarnation(&self) -> u16 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u16>(Found::VT_INCARNATION, Some(0)).unwrap()}
-  }
-}
-
-impl ::flatbuffers::Verifiable for Found<'_> {
-  #[inline]
-  fn run_verifier(
-    v: &mut ::flatbuffers::Verifier, pos: usize
-  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
-    v.visit_table(pos)?
-     .visit_field::<u64>("history", Self::VT_HISTORY, false)?
-     .visit_field::<u16>("incarnation", Self::VT_INCARNATION, false)?
-     .finish();
-    Ok(())
-  }
-}
-pub struct FoundArgs {
-    pub history: u64,
-    pub incarnation: u16,
-}
-impl<'a> Default for FoundArgs {
-  #[inline]
-  fn default() -> Self {
-    FoundArgs {
-      history: 0,
-      incarnation: 0,
-    }
-  }
-}
-
-pub struct FoundBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
-  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
-}
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FoundBuilder<'a, 'b, A> {
-  #[inline]
-  pub fn add_history(&mut self, history: u64) {
-    self.fbb_.push_slot::<u64>(Found::VT_HISTORY, history, 0);
-  }
-  #[inline]
-  pub fn add_incarnation(&mut self, incarnation: u16) {
-    self.fbb_.push_slot::<u16>(Found::VT_INCARNATION, incarnation, 0);
-  }
-  #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FoundBuilder<'a, 'b, A> {
-    let start = _fbb.start_table();
-    FoundBuilder {
-      fbb_: _fbb,
-      start_: start,
-    }
-  }
-  #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Found<'a>> {
-    let o = self.fbb_.end_table(self.start_);
-    ::flatbuffers::WIPOffset::new(o.value())
-  }
-}
-
-impl ::core::fmt::Debug for Found<'_> {
-  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Found");
-      ds.field("history", &self.history());
-      ds.field("incarnation", &self.incarnation());
-      ds.finish()
-  }
-}
-#[derive(Debug, Clone, PartialEq)]
-pub struct FoundT {
-  pub history: u64,
-  pub incarnation: u16,
-}
-impl Default for FoundT {
-  fn default() -> Self {
-    Self {
-      history: 0,
-      incarnation: 0,
-    }
-  }
-}
-impl FoundT {
-  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
-    &self,
-    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
-  ) -> ::flatbuffers::WIPOffset<Found<'b>> {
-    let history = self.history;
-    let incarnation = self.incarnation;
-    Found::create(_fbb, &FoundArgs{
-      history,
-      incarnation,
+      host,
+      disks,
+      dead_after_ms,
     })
   }
 }
@@ -5310,11 +9123,16 @@ impl<'a> ::flatbuffers::Follow<'a> for Heartbeat<'a> {
 impl<'a> Heartbeat<'a> {
   pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
   pub const VT_SESSION: ::flatbuffers::VOffsetT = 6;
-  pub const VT_REPORT_BEGINS: ::flatbuffers::VOffsetT = 8;
-  pub const VT_REPORT_ENDS: ::flatbuffers::VOffsetT = 10;
-  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 12;
-  pub const VT_OWNERS: ::flatbuffers::VOffsetT = 14;
-  pub const VT_FREE_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_REPORT_BEGINS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_REPORT_ENDS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_COPIES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_OWNERS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_DISKS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_OPEN_BLOCKS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_QUIET_DISKS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_RETIRED_DISKS: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5326,10 +9144,15 @@ impl<'a> Heartbeat<'a> {
     args: &'args HeartbeatArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Heartbeat<'bldr>> {
     let mut builder = HeartbeatBuilder::new(_fbb);
-    builder.add_free_bytes(args.free_bytes);
+    builder.add_sequence(args.sequence);
     builder.add_session(args.session);
     builder.add_node(args.node);
+    if let Some(x) = args.retired_disks { builder.add_retired_disks(x); }
+    if let Some(x) = args.quiet_disks { builder.add_quiet_disks(x); }
+    builder.add_open_blocks(args.open_blocks);
+    if let Some(x) = args.disks { builder.add_disks(x); }
     if let Some(x) = args.owners { builder.add_owners(x); }
+    if let Some(x) = args.copies { builder.add_copies(x); }
     if let Some(x) = args.replicas { builder.add_replicas(x); }
     builder.add_report_ends(args.report_ends);
     builder.add_report_begins(args.report_begins);
@@ -5339,25 +9162,47 @@ impl<'a> Heartbeat<'a> {
   pub fn unpack(&self) -> HeartbeatT {
     let node = self.node();
     let session = self.session();
+    let sequence = self.sequence();
     let report_begins = self.report_begins();
     let report_ends = self.report_ends();
     let replicas = {
       let x = self.replicas();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let copies = {
+      let x = self.copies();
+      x.iter().map(|t| t.unpack()).collect()
+    };
     let owners = {
       let x = self.owners();
       x.into_iter().collect()
     };
-    let free_bytes = self.free_bytes();
+    let disks = {
+      let x = self.disks();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let open_blocks = self.open_blocks();
+    let quiet_disks = {
+      let x = self.quiet_disks();
+      x.into_iter().collect()
+    };
+    let retired_disks = {
+      let x = self.retired_disks();
+      x.into_iter().collect()
+    };
     HeartbeatT {
       node,
       session,
+      sequence,
       report_begins,
       report_ends,
       replicas,
+      copies,
       owners,
-      free_bytes,
+      disks,
+      open_blocks,
+      quiet_disks,
+      retired_disks,
     }
   }
 
@@ -5374,6 +9219,14 @@ impl<'a> Heartbeat<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Heartbeat::VT_SESSION, Some(0)).unwrap()}
+  }
+  /// A retry has the same number and gets the same orders, so each order is obeyed once.
+  #[inline]
+  pub fn sequence(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Heartbeat::VT_SEQUENCE, Some(0)).unwrap()}
   }
   /// Set on the first heartbeat of a full report, and on the one that completes it.
   #[inline]
@@ -5397,6 +9250,13 @@ impl<'a> Heartbeat<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Replica>>>(Heartbeat::VT_REPLICAS, None).unwrap()}
   }
+  #[inline]
+  pub fn copies(&self) -> ::flatbuffers::Vector<'a, CopyOutcome> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, CopyOutcome>>>(Heartbeat::VT_COPIES, None).unwrap()}
+  }
   /// The leases that the node holds shuffles or task hosts for.
   #[inline]
   pub fn owners(&self) -> ::flatbuffers::Vector<'a, u64> {
@@ -5406,11 +9266,34 @@ impl<'a> Heartbeat<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Heartbeat::VT_OWNERS, None).unwrap()}
   }
   #[inline]
-  pub fn free_bytes(&self) -> u64 {
+  pub fn disks(&self) -> ::flatbuffers::Vector<'a, DiskHealth> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Heartbeat::VT_FREE_BYTES, Some(0)).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, DiskHealth>>>(Heartbeat::VT_DISKS, None).unwrap()}
+  }
+  #[inline]
+  pub fn open_blocks(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Heartbeat::VT_OPEN_BLOCKS, Some(0)).unwrap()}
+  }
+  /// The disks that every shard knows to be closed, and has no block open on.
+  #[inline]
+  pub fn quiet_disks(&self) -> ::flatbuffers::Vector<'a, u16> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u16>>>(Heartbeat::VT_QUIET_DISKS, None).unwrap()}
+  }
+  /// The retirements that it has heard of and recorded.
+  #[inline]
+  pub fn retired_disks(&self) -> ::flatbuffers::Vector<'a, u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Heartbeat::VT_RETIRED_DISKS, None).unwrap()}
   }
 }
 
@@ -5422,11 +9305,16 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("node", Self::VT_NODE, false)?
      .visit_field::<u64>("session", Self::VT_SESSION, false)?
+     .visit_field::<u64>("sequence", Self::VT_SEQUENCE, false)?
      .visit_field::<bool>("report_begins", Self::VT_REPORT_BEGINS, false)?
      .visit_field::<bool>("report_ends", Self::VT_REPORT_ENDS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Replica>>>("replicas", Self::VT_REPLICAS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, CopyOutcome>>>("copies", Self::VT_COPIES, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("owners", Self::VT_OWNERS, true)?
-     .visit_field::<u64>("free_bytes", Self::VT_FREE_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, DiskHealth>>>("disks", Self::VT_DISKS, true)?
+     .visit_field::<u32>("open_blocks", Self::VT_OPEN_BLOCKS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u16>>>("quiet_disks", Self::VT_QUIET_DISKS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("retired_disks", Self::VT_RETIRED_DISKS, true)?
      .finish();
     Ok(())
   }
@@ -5434,11 +9322,16 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
 pub struct HeartbeatArgs<'a> {
     pub node: u64,
     pub session: u64,
+    pub sequence: u64,
     pub report_begins: bool,
     pub report_ends: bool,
     pub replicas: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Replica>>>,
+    pub copies: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, CopyOutcome>>>,
     pub owners: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
-    pub free_bytes: u64,
+    pub disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, DiskHealth>>>,
+    pub open_blocks: u32,
+    pub quiet_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u16>>>,
+    pub retired_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
 }
 impl<'a> Default for HeartbeatArgs<'a> {
   #[inline]
@@ -5446,11 +9339,16 @@ impl<'a> Default for HeartbeatArgs<'a> {
     HeartbeatArgs {
       node: 0,
       session: 0,
+      sequence: 0,
       report_begins: false,
       report_ends: false,
       replicas: None, // required field
+      copies: None, // required field
       owners: None, // required field
-      free_bytes: 0,
+      disks: None, // required field
+      open_blocks: 0,
+      quiet_disks: None, // required field
+      retired_disks: None, // required field
     }
   }
 }
@@ -5469,6 +9367,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Heartbeat::VT_SESSION, session, 0);
   }
   #[inline]
+  pub fn add_sequence(&mut self, sequence: u64) {
+    self.fbb_.push_slot::<u64>(Heartbeat::VT_SEQUENCE, sequence, 0);
+  }
+  #[inline]
   pub fn add_report_begins(&mut self, report_begins: bool) {
     self.fbb_.push_slot::<bool>(Heartbeat::VT_REPORT_BEGINS, report_begins, false);
   }
@@ -5481,12 +9383,28 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Heartbeat::VT_REPLICAS, replicas);
   }
   #[inline]
+  pub fn add_copies(&mut self, copies: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , CopyOutcome>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Heartbeat::VT_COPIES, copies);
+  }
+  #[inline]
   pub fn add_owners(&mut self, owners: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Heartbeat::VT_OWNERS, owners);
   }
   #[inline]
-  pub fn add_free_bytes(&mut self, free_bytes: u64) {
-    self.fbb_.push_slot::<u64>(Heartbeat::VT_FREE_BYTES, free_bytes, 0);
+  pub fn add_disks(&mut self, disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , DiskHealth>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Heartbeat::VT_DISKS, disks);
+  }
+  #[inline]
+  pub fn add_open_blocks(&mut self, open_blocks: u32) {
+    self.fbb_.push_slot::<u32>(Heartbeat::VT_OPEN_BLOCKS, open_blocks, 0);
+  }
+  #[inline]
+  pub fn add_quiet_disks(&mut self, quiet_disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u16>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Heartbeat::VT_QUIET_DISKS, quiet_disks);
+  }
+  #[inline]
+  pub fn add_retired_disks(&mut self, retired_disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Heartbeat::VT_RETIRED_DISKS, retired_disks);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HeartbeatBuilder<'a, 'b, A> {
@@ -5500,7 +9418,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Heartbeat<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Heartbeat::VT_REPLICAS,"replicas");
+    self.fbb_.required(o, Heartbeat::VT_COPIES,"copies");
     self.fbb_.required(o, Heartbeat::VT_OWNERS,"owners");
+    self.fbb_.required(o, Heartbeat::VT_DISKS,"disks");
+    self.fbb_.required(o, Heartbeat::VT_QUIET_DISKS,"quiet_disks");
+    self.fbb_.required(o, Heartbeat::VT_RETIRED_DISKS,"retired_disks");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -5510,11 +9432,16 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
     let mut ds = f.debug_struct("Heartbeat");
       ds.field("node", &self.node());
       ds.field("session", &self.session());
+      ds.field("sequence", &self.sequence());
       ds.field("report_begins", &self.report_begins());
       ds.field("report_ends", &self.report_ends());
       ds.field("replicas", &self.replicas());
+      ds.field("copies", &self.copies());
       ds.field("owners", &self.owners());
-      ds.field("free_bytes", &self.free_bytes());
+      ds.field("disks", &self.disks());
+      ds.field("open_blocks", &self.open_blocks());
+      ds.field("quiet_disks", &self.quiet_disks());
+      ds.field("retired_disks", &self.retired_disks());
       ds.finish()
   }
 }
@@ -5522,22 +9449,32 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
 pub struct HeartbeatT {
   pub node: u64,
   pub session: u64,
+  pub sequence: u64,
   pub report_begins: bool,
   pub report_ends: bool,
   pub replicas: alloc::vec::Vec<ReplicaT>,
+  pub copies: alloc::vec::Vec<CopyOutcomeT>,
   pub owners: alloc::vec::Vec<u64>,
-  pub free_bytes: u64,
+  pub disks: alloc::vec::Vec<DiskHealthT>,
+  pub open_blocks: u32,
+  pub quiet_disks: alloc::vec::Vec<u16>,
+  pub retired_disks: alloc::vec::Vec<u64>,
 }
 impl Default for HeartbeatT {
   fn default() -> Self {
     Self {
       node: 0,
       session: 0,
+      sequence: 0,
       report_begins: false,
       report_ends: false,
       replicas: Default::default(),
+      copies: Default::default(),
       owners: Default::default(),
-      free_bytes: 0,
+      disks: Default::default(),
+      open_blocks: 0,
+      quiet_disks: Default::default(),
+      retired_disks: Default::default(),
     }
   }
 }
@@ -5548,25 +9485,252 @@ impl HeartbeatT {
   ) -> ::flatbuffers::WIPOffset<Heartbeat<'b>> {
     let node = self.node;
     let session = self.session;
+    let sequence = self.sequence;
     let report_begins = self.report_begins;
     let report_ends = self.report_ends;
     let replicas = Some({
       let x = &self.replicas;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
     });
+    let copies = Some({
+      let x = &self.copies;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
+    });
     let owners = Some({
       let x = &self.owners;
       _fbb.create_vector(x)
     });
-    let free_bytes = self.free_bytes;
+    let disks = Some({
+      let x = &self.disks;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
+    });
+    let open_blocks = self.open_blocks;
+    let quiet_disks = Some({
+      let x = &self.quiet_disks;
+      _fbb.create_vector(x)
+    });
+    let retired_disks = Some({
+      let x = &self.retired_disks;
+      _fbb.create_vector(x)
+    });
     Heartbeat::create(_fbb, &HeartbeatArgs{
       node,
       session,
+      sequence,
       report_begins,
       report_ends,
       replicas,
+      copies,
       owners,
-      free_bytes,
+      disks,
+      open_blocks,
+      quiet_disks,
+      retired_disks,
+    })
+  }
+}
+pub enum CopyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Copy<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Copy<'a> {
+  type Inner = Copy<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Copy<'a> {
+  pub const VT_BLOCK: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LENGTH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SHARD: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TO: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Copy { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CopyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Copy<'bldr>> {
+    let mut builder = CopyBuilder::new(_fbb);
+    builder.add_length(args.length);
+    if let Some(x) = args.to { builder.add_to(x); }
+    if let Some(x) = args.block { builder.add_block(x); }
+    builder.add_shard(args.shard);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CopyT {
+    let block = {
+      let x = self.block();
+      x.unpack()
+    };
+    let length = self.length();
+    let shard = self.shard();
+    let to = {
+      let x = self.to();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    CopyT {
+      block,
+      length,
+      shard,
+      to,
+    }
+  }
+
+  #[inline]
+  pub fn block(&self) -> &'a BlockName {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<BlockName>(Copy::VT_BLOCK, None).unwrap()}
+  }
+  #[inline]
+  pub fn length(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Copy::VT_LENGTH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn shard(&self) -> u16 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u16>(Copy::VT_SHARD, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn to(&self) -> Place<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Place>>(Copy::VT_TO, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Copy<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<BlockName>("block", Self::VT_BLOCK, true)?
+     .visit_field::<u64>("length", Self::VT_LENGTH, false)?
+     .visit_field::<u16>("shard", Self::VT_SHARD, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Place>>("to", Self::VT_TO, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CopyArgs<'a> {
+    pub block: Option<&'a BlockName>,
+    pub length: u64,
+    pub shard: u16,
+    pub to: Option<::flatbuffers::WIPOffset<Place<'a>>>,
+}
+impl<'a> Default for CopyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CopyArgs {
+      block: None, // required field
+      length: 0,
+      shard: 0,
+      to: None, // required field
+    }
+  }
+}
+
+pub struct CopyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CopyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_block(&mut self, block: &BlockName) {
+    self.fbb_.push_slot_always::<&BlockName>(Copy::VT_BLOCK, block);
+  }
+  #[inline]
+  pub fn add_length(&mut self, length: u64) {
+    self.fbb_.push_slot::<u64>(Copy::VT_LENGTH, length, 0);
+  }
+  #[inline]
+  pub fn add_shard(&mut self, shard: u16) {
+    self.fbb_.push_slot::<u16>(Copy::VT_SHARD, shard, 0);
+  }
+  #[inline]
+  pub fn add_to(&mut self, to: ::flatbuffers::WIPOffset<Place<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Place>>(Copy::VT_TO, to);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CopyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CopyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Copy<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Copy::VT_BLOCK,"block");
+    self.fbb_.required(o, Copy::VT_TO,"to");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Copy<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Copy");
+      ds.field("block", &self.block());
+      ds.field("length", &self.length());
+      ds.field("shard", &self.shard());
+      ds.field("to", &self.to());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CopyT {
+  pub block: BlockNameT,
+  pub length: u64,
+  pub shard: u16,
+  pub to: alloc::boxed::Box<PlaceT>,
+}
+impl Default for CopyT {
+  fn default() -> Self {
+    Self {
+      block: Default::default(),
+      length: 0,
+      shard: 0,
+      to: Default::default(),
+    }
+  }
+}
+impl CopyT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Copy<'b>> {
+    let block_tmp = Some(self.block.pack());
+    let block = block_tmp.as_ref();
+    let length = self.length;
+    let shard = self.shard;
+    let to = Some({
+      let x = &self.to;
+      x.pack(_fbb)
+    });
+    Copy::create(_fbb, &CopyArgs{
+      block,
+      length,
+      shard,
+      to,
     })
   }
 }
@@ -5589,7 +9753,12 @@ impl<'a> Orders<'a> {
   pub const VT_TERM: ::flatbuffers::VOffsetT = 4;
   pub const VT_SEND_REPORT: ::flatbuffers::VOffsetT = 6;
   pub const VT_DELETE: ::flatbuffers::VOffsetT = 8;
-  pub const VT_ENDED_OWNERS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_COPY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ENDED_OWNERS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CLOSED_DISKS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_RETIRED_DISKS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_RECLAIM: ::flatbuffers::VOffsetT = 18;
+  pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5602,8 +9771,13 @@ impl<'a> Orders<'a> {
   ) -> ::flatbuffers::WIPOffset<Orders<'bldr>> {
     let mut builder = OrdersBuilder::new(_fbb);
     builder.add_term(args.term);
+    if let Some(x) = args.members { builder.add_members(x); }
+    if let Some(x) = args.retired_disks { builder.add_retired_disks(x); }
+    if let Some(x) = args.closed_disks { builder.add_closed_disks(x); }
     if let Some(x) = args.ended_owners { builder.add_ended_owners(x); }
+    if let Some(x) = args.copy { builder.add_copy(x); }
     if let Some(x) = args.delete { builder.add_delete(x); }
+    builder.add_reclaim(args.reclaim);
     builder.add_send_report(args.send_report);
     builder.finish()
   }
@@ -5615,15 +9789,37 @@ impl<'a> Orders<'a> {
       let x = self.delete();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let copy = {
+      let x = self.copy();
+      x.iter().map(|t| t.unpack()).collect()
+    };
     let ended_owners = {
       let x = self.ended_owners();
       x.into_iter().collect()
+    };
+    let closed_disks = {
+      let x = self.closed_disks();
+      x.into_iter().collect()
+    };
+    let retired_disks = {
+      let x = self.retired_disks();
+      x.into_iter().collect()
+    };
+    let reclaim = self.reclaim();
+    let members = {
+      let x = self.members();
+      x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
     };
     OrdersT {
       term,
       send_report,
       delete,
+      copy,
       ended_owners,
+      closed_disks,
+      retired_disks,
+      reclaim,
+      members,
     }
   }
 
@@ -5642,11 +9838,18 @@ impl<'a> Orders<'a> {
     unsafe { self._tab.get::<bool>(Orders::VT_SEND_REPORT, Some(false)).unwrap()}
   }
   #[inline]
-  pub fn delete(&self) -> ::flatbuffers::Vector<'a, Replica> {
+  pub fn delete(&self) -> ::flatbuffers::Vector<'a, Deletion> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Replica>>>(Orders::VT_DELETE, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Deletion>>>(Orders::VT_DELETE, None).unwrap()}
+  }
+  #[inline]
+  pub fn copy(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Copy<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Copy>>>>(Orders::VT_COPY, None).unwrap()}
   }
   #[inline]
   pub fn ended_owners(&self) -> ::flatbuffers::Vector<'a, u64> {
@@ -5654,6 +9857,37 @@ impl<'a> Orders<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Orders::VT_ENDED_OWNERS, None).unwrap()}
+  }
+  /// The disks that take no new blocks, by index: all of them on a draining node.
+  #[inline]
+  pub fn closed_disks(&self) -> ::flatbuffers::Vector<'a, u16> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u16>>>(Orders::VT_CLOSED_DISKS, None).unwrap()}
+  }
+  /// The disks that an operator has retired, by id. Their paths may be used for new ones.
+  #[inline]
+  pub fn retired_disks(&self) -> ::flatbuffers::Vector<'a, u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Orders::VT_RETIRED_DISKS, None).unwrap()}
+  }
+  /// No block is missing anywhere, so space that a damaged log does not account for may be freed.
+  #[inline]
+  pub fn reclaim(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Orders::VT_RECLAIM, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn members(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Orders::VT_MEMBERS, None).unwrap()}
   }
 }
 
@@ -5665,8 +9899,13 @@ impl ::flatbuffers::Verifiable for Orders<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("term", Self::VT_TERM, false)?
      .visit_field::<bool>("send_report", Self::VT_SEND_REPORT, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Replica>>>("delete", Self::VT_DELETE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Deletion>>>("delete", Self::VT_DELETE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Copy>>>>("copy", Self::VT_COPY, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("ended_owners", Self::VT_ENDED_OWNERS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u16>>>("closed_disks", Self::VT_CLOSED_DISKS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("retired_disks", Self::VT_RETIRED_DISKS, true)?
+     .visit_field::<bool>("reclaim", Self::VT_RECLAIM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("members", Self::VT_MEMBERS, true)?
      .finish();
     Ok(())
   }
@@ -5674,8 +9913,13 @@ impl ::flatbuffers::Verifiable for Orders<'_> {
 pub struct OrdersArgs<'a> {
     pub term: u64,
     pub send_report: bool,
-    pub delete: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Replica>>>,
+    pub delete: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Deletion>>>,
+    pub copy: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Copy<'a>>>>>,
     pub ended_owners: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub closed_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u16>>>,
+    pub retired_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub reclaim: bool,
+    pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for OrdersArgs<'a> {
   #[inline]
@@ -5684,7 +9928,12 @@ impl<'a> Default for OrdersArgs<'a> {
       term: 0,
       send_report: false,
       delete: None, // required field
+      copy: None, // required field
       ended_owners: None, // required field
+      closed_disks: None, // required field
+      retired_disks: None, // required field
+      reclaim: false,
+      members: None, // required field
     }
   }
 }
@@ -5703,12 +9952,32 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OrdersBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<bool>(Orders::VT_SEND_REPORT, send_report, false);
   }
   #[inline]
-  pub fn add_delete(&mut self, delete: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Replica>>) {
+  pub fn add_delete(&mut self, delete: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Deletion>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_DELETE, delete);
+  }
+  #[inline]
+  pub fn add_copy(&mut self, copy: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Copy<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_COPY, copy);
   }
   #[inline]
   pub fn add_ended_owners(&mut self, ended_owners: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_ENDED_OWNERS, ended_owners);
+  }
+  #[inline]
+  pub fn add_closed_disks(&mut self, closed_disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u16>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_CLOSED_DISKS, closed_disks);
+  }
+  #[inline]
+  pub fn add_retired_disks(&mut self, retired_disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_RETIRED_DISKS, retired_disks);
+  }
+  #[inline]
+  pub fn add_reclaim(&mut self, reclaim: bool) {
+    self.fbb_.push_slot::<bool>(Orders::VT_RECLAIM, reclaim, false);
+  }
+  #[inline]
+  pub fn add_members(&mut self, members: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_MEMBERS, members);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OrdersBuilder<'a, 'b, A> {
@@ -5722,7 +9991,11 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OrdersBuilder<'a, 'b, A> {
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Orders<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Orders::VT_DELETE,"delete");
+    self.fbb_.required(o, Orders::VT_COPY,"copy");
     self.fbb_.required(o, Orders::VT_ENDED_OWNERS,"ended_owners");
+    self.fbb_.required(o, Orders::VT_CLOSED_DISKS,"closed_disks");
+    self.fbb_.required(o, Orders::VT_RETIRED_DISKS,"retired_disks");
+    self.fbb_.required(o, Orders::VT_MEMBERS,"members");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -5733,7 +10006,12 @@ impl ::core::fmt::Debug for Orders<'_> {
       ds.field("term", &self.term());
       ds.field("send_report", &self.send_report());
       ds.field("delete", &self.delete());
+      ds.field("copy", &self.copy());
       ds.field("ended_owners", &self.ended_owners());
+      ds.field("closed_disks", &self.closed_disks());
+      ds.field("retired_disks", &self.retired_disks());
+      ds.field("reclaim", &self.reclaim());
+      ds.field("members", &self.members());
       ds.finish()
   }
 }
@@ -5741,8 +10019,13 @@ impl ::core::fmt::Debug for Orders<'_> {
 pub struct OrdersT {
   pub term: u64,
   pub send_report: bool,
-  pub delete: alloc::vec::Vec<ReplicaT>,
+  pub delete: alloc::vec::Vec<DeletionT>,
+  pub copy: alloc::vec::Vec<CopyT>,
   pub ended_owners: alloc::vec::Vec<u64>,
+  pub closed_disks: alloc::vec::Vec<u16>,
+  pub retired_disks: alloc::vec::Vec<u64>,
+  pub reclaim: bool,
+  pub members: alloc::vec::Vec<alloc::string::String>,
 }
 impl Default for OrdersT {
   fn default() -> Self {
@@ -5750,7 +10033,12 @@ impl Default for OrdersT {
       term: 0,
       send_report: false,
       delete: Default::default(),
+      copy: Default::default(),
       ended_owners: Default::default(),
+      closed_disks: Default::default(),
+      retired_disks: Default::default(),
+      reclaim: false,
+      members: Default::default(),
     }
   }
 }
@@ -5765,15 +10053,999 @@ impl OrdersT {
       let x = &self.delete;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
     });
+    let copy = Some({
+      let x = &self.copy;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     let ended_owners = Some({
       let x = &self.ended_owners;
       _fbb.create_vector(x)
+    });
+    let closed_disks = Some({
+      let x = &self.closed_disks;
+      _fbb.create_vector(x)
+    });
+    let retired_disks = Some({
+      let x = &self.retired_disks;
+      _fbb.create_vector(x)
+    });
+    let reclaim = self.reclaim;
+    let members = Some({
+      let x = &self.members;
+      let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
     Orders::create(_fbb, &OrdersArgs{
       term,
       send_report,
       delete,
+      copy,
       ended_owners,
+      closed_disks,
+      retired_disks,
+      reclaim,
+      members,
+    })
+  }
+}
+pub enum SetDrainingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct SetDraining<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetDraining<'a> {
+  type Inner = SetDraining<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetDraining<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DRAINING: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetDraining { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetDrainingArgs
+  ) -> ::flatbuffers::WIPOffset<SetDraining<'bldr>> {
+    let mut builder = SetDrainingBuilder::new(_fbb);
+    builder.add_node(args.node);
+    builder.add_draining(args.draining);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetDrainingT {
+    let node = self.node();
+    let draining = self.draining();
+    SetDrainingT {
+      node,
+      draining,
+    }
+  }
+
+  #[inline]
+  pub fn node(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(SetDraining::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn draining(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SetDraining::VT_DRAINING, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetDraining<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("node", Self::VT_NODE, false)?
+     .visit_field::<bool>("draining", Self::VT_DRAINING, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetDrainingArgs {
+    pub node: u64,
+    pub draining: bool,
+}
+impl<'a> Default for SetDrainingArgs {
+  #[inline]
+  fn default() -> Self {
+    SetDrainingArgs {
+      node: 0,
+      draining: false,
+    }
+  }
+}
+
+pub struct SetDrainingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetDrainingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: u64) {
+    self.fbb_.push_slot::<u64>(SetDraining::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_draining(&mut self, draining: bool) {
+    self.fbb_.push_slot::<bool>(SetDraining::VT_DRAINING, draining, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetDrainingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetDrainingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetDraining<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetDraining<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetDraining");
+      ds.field("node", &self.node());
+      ds.field("draining", &self.draining());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetDrainingT {
+  pub node: u64,
+  pub draining: bool,
+}
+impl Default for SetDrainingT {
+  fn default() -> Self {
+    Self {
+      node: 0,
+      draining: false,
+    }
+  }
+}
+impl SetDrainingT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetDraining<'b>> {
+    let node = self.node;
+    let draining = self.draining;
+    SetDraining::create(_fbb, &SetDrainingArgs{
+      node,
+      draining,
+    })
+  }
+}
+pub enum ForgetNodeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ForgetNode<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ForgetNode<'a> {
+  type Inner = ForgetNode<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ForgetNode<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ForgetNode { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ForgetNodeArgs
+  ) -> ::flatbuffers::WIPOffset<ForgetNode<'bldr>> {
+    let mut builder = ForgetNodeBuilder::new(_fbb);
+    builder.add_node(args.node);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ForgetNodeT {
+    let node = self.node();
+    ForgetNodeT {
+      node,
+    }
+  }
+
+  #[inline]
+  pub fn node(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ForgetNode::VT_NODE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ForgetNode<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("node", Self::VT_NODE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ForgetNodeArgs {
+    pub node: u64,
+}
+impl<'a> Default for ForgetNodeArgs {
+  #[inline]
+  fn default() -> Self {
+    ForgetNodeArgs {
+      node: 0,
+    }
+  }
+}
+
+pub struct ForgetNodeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ForgetNodeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: u64) {
+    self.fbb_.push_slot::<u64>(ForgetNode::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ForgetNodeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ForgetNodeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ForgetNode<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ForgetNode<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ForgetNode");
+      ds.field("node", &self.node());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ForgetNodeT {
+  pub node: u64,
+}
+impl Default for ForgetNodeT {
+  fn default() -> Self {
+    Self {
+      node: 0,
+    }
+  }
+}
+impl ForgetNodeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ForgetNode<'b>> {
+    let node = self.node;
+    ForgetNode::create(_fbb, &ForgetNodeArgs{
+      node,
+    })
+  }
+}
+pub enum RetireDiskOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Takes a disk out of use for good. The leader does so itself for one that `has_failed`.
+pub struct RetireDisk<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RetireDisk<'a> {
+  type Inner = RetireDisk<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RetireDisk<'a> {
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DISK: ::flatbuffers::VOffsetT = 6;
+  pub const VT_HAS_FAILED: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RetireDisk { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RetireDiskArgs
+  ) -> ::flatbuffers::WIPOffset<RetireDisk<'bldr>> {
+    let mut builder = RetireDiskBuilder::new(_fbb);
+    builder.add_disk(args.disk);
+    builder.add_node(args.node);
+    builder.add_has_failed(args.has_failed);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RetireDiskT {
+    let node = self.node();
+    let disk = self.disk();
+    let has_failed = self.has_failed();
+    RetireDiskT {
+      node,
+      disk,
+      has_failed,
+    }
+  }
+
+  #[inline]
+  pub fn node(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RetireDisk::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn disk(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RetireDisk::VT_DISK, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn has_failed(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(RetireDisk::VT_HAS_FAILED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RetireDisk<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("node", Self::VT_NODE, false)?
+     .visit_field::<u64>("disk", Self::VT_DISK, false)?
+     .visit_field::<bool>("has_failed", Self::VT_HAS_FAILED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RetireDiskArgs {
+    pub node: u64,
+    pub disk: u64,
+    pub has_failed: bool,
+}
+impl<'a> Default for RetireDiskArgs {
+  #[inline]
+  fn default() -> Self {
+    RetireDiskArgs {
+      node: 0,
+      disk: 0,
+      has_failed: false,
+    }
+  }
+}
+
+pub struct RetireDiskBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RetireDiskBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_node(&mut self, node: u64) {
+    self.fbb_.push_slot::<u64>(RetireDisk::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_disk(&mut self, disk: u64) {
+    self.fbb_.push_slot::<u64>(RetireDisk::VT_DISK, disk, 0);
+  }
+  #[inline]
+  pub fn add_has_failed(&mut self, has_failed: bool) {
+    self.fbb_.push_slot::<bool>(RetireDisk::VT_HAS_FAILED, has_failed, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RetireDiskBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RetireDiskBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RetireDisk<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RetireDisk<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RetireDisk");
+      ds.field("node", &self.node());
+      ds.field("disk", &self.disk());
+      ds.field("has_failed", &self.has_failed());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RetireDiskT {
+  pub node: u64,
+  pub disk: u64,
+  pub has_failed: bool,
+}
+impl Default for RetireDiskT {
+  fn default() -> Self {
+    Self {
+      node: 0,
+      disk: 0,
+      has_failed: false,
+    }
+  }
+}
+impl RetireDiskT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RetireDisk<'b>> {
+    let node = self.node;
+    let disk = self.disk;
+    let has_failed = self.has_failed;
+    RetireDisk::create(_fbb, &RetireDiskArgs{
+      node,
+      disk,
+      has_failed,
+    })
+  }
+}
+pub enum SetSafeModeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct SetSafeMode<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetSafeMode<'a> {
+  type Inner = SetSafeMode<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetSafeMode<'a> {
+  pub const VT_ON: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetSafeMode { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetSafeModeArgs
+  ) -> ::flatbuffers::WIPOffset<SetSafeMode<'bldr>> {
+    let mut builder = SetSafeModeBuilder::new(_fbb);
+    builder.add_on(args.on);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetSafeModeT {
+    let on = self.on();
+    SetSafeModeT {
+      on,
+    }
+  }
+
+  #[inline]
+  pub fn on(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SetSafeMode::VT_ON, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetSafeMode<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("on", Self::VT_ON, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetSafeModeArgs {
+    pub on: bool,
+}
+impl<'a> Default for SetSafeModeArgs {
+  #[inline]
+  fn default() -> Self {
+    SetSafeModeArgs {
+      on: false,
+    }
+  }
+}
+
+pub struct SetSafeModeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetSafeModeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_on(&mut self, on: bool) {
+    self.fbb_.push_slot::<bool>(SetSafeMode::VT_ON, on, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetSafeModeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetSafeModeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetSafeMode<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetSafeMode<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetSafeMode");
+      ds.field("on", &self.on());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetSafeModeT {
+  pub on: bool,
+}
+impl Default for SetSafeModeT {
+  fn default() -> Self {
+    Self {
+      on: false,
+    }
+  }
+}
+impl SetSafeModeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetSafeMode<'b>> {
+    let on = self.on;
+    SetSafeMode::create(_fbb, &SetSafeModeArgs{
+      on,
+    })
+  }
+}
+pub enum PurgeQuarantineOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Deletes the blocks that the namespace's history does not know.
+pub struct PurgeQuarantine<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PurgeQuarantine<'a> {
+  type Inner = PurgeQuarantine<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PurgeQuarantine<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PurgeQuarantine { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args PurgeQuarantineArgs
+  ) -> ::flatbuffers::WIPOffset<PurgeQuarantine<'bldr>> {
+    let mut builder = PurgeQuarantineBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PurgeQuarantineT {
+    PurgeQuarantineT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for PurgeQuarantine<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PurgeQuarantineArgs {
+}
+impl<'a> Default for PurgeQuarantineArgs {
+  #[inline]
+  fn default() -> Self {
+    PurgeQuarantineArgs {
+    }
+  }
+}
+
+pub struct PurgeQuarantineBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PurgeQuarantineBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PurgeQuarantineBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PurgeQuarantineBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PurgeQuarantine<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PurgeQuarantine<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PurgeQuarantine");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PurgeQuarantineT {
+}
+impl Default for PurgeQuarantineT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl PurgeQuarantineT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<PurgeQuarantine<'b>> {
+    PurgeQuarantine::create(_fbb, &PurgeQuarantineArgs{
+    })
+  }
+}
+pub enum RebalanceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Plans moves from full nodes to empty ones. It is asked again, with `resume`, until it is done.
+pub struct Rebalance<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Rebalance<'a> {
+  type Inner = Rebalance<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Rebalance<'a> {
+  pub const VT_RESUME: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Rebalance { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RebalanceArgs
+  ) -> ::flatbuffers::WIPOffset<Rebalance<'bldr>> {
+    let mut builder = RebalanceBuilder::new(_fbb);
+    builder.add_resume(args.resume);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RebalanceT {
+    let resume = self.resume();
+    RebalanceT {
+      resume,
+    }
+  }
+
+  #[inline]
+  pub fn resume(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Rebalance::VT_RESUME, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Rebalance<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<bool>("resume", Self::VT_RESUME, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RebalanceArgs {
+    pub resume: bool,
+}
+impl<'a> Default for RebalanceArgs {
+  #[inline]
+  fn default() -> Self {
+    RebalanceArgs {
+      resume: false,
+    }
+  }
+}
+
+pub struct RebalanceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RebalanceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_resume(&mut self, resume: bool) {
+    self.fbb_.push_slot::<bool>(Rebalance::VT_RESUME, resume, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RebalanceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RebalanceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Rebalance<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Rebalance<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Rebalance");
+      ds.field("resume", &self.resume());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RebalanceT {
+  pub resume: bool,
+}
+impl Default for RebalanceT {
+  fn default() -> Self {
+    Self {
+      resume: false,
+    }
+  }
+}
+impl RebalanceT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Rebalance<'b>> {
+    let resume = self.resume;
+    Rebalance::create(_fbb, &RebalanceArgs{
+      resume,
+    })
+  }
+}
+pub enum RebalancingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Rebalancing<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Rebalancing<'a> {
+  type Inner = Rebalancing<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Rebalancing<'a> {
+  pub const VT_PLANNED_BYTES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MOVING_BYTES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_DONE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Rebalancing { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RebalancingArgs
+  ) -> ::flatbuffers::WIPOffset<Rebalancing<'bldr>> {
+    let mut builder = RebalancingBuilder::new(_fbb);
+    builder.add_moving_bytes(args.moving_bytes);
+    builder.add_planned_bytes(args.planned_bytes);
+    builder.add_is_done(args.is_done);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RebalancingT {
+    let planned_bytes = self.planned_bytes();
+    let moving_bytes = self.moving_bytes();
+    let is_done = self.is_done();
+    RebalancingT {
+      planned_bytes,
+      moving_bytes,
+      is_done,
+    }
+  }
+
+  #[inline]
+  pub fn planned_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Rebalancing::VT_PLANNED_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn moving_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Rebalancing::VT_MOVING_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_done(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Rebalancing::VT_IS_DONE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Rebalancing<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("planned_bytes", Self::VT_PLANNED_BYTES, false)?
+     .visit_field::<u64>("moving_bytes", Self::VT_MOVING_BYTES, false)?
+     .visit_field::<bool>("is_done", Self::VT_IS_DONE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RebalancingArgs {
+    pub planned_bytes: u64,
+    pub moving_bytes: u64,
+    pub is_done: bool,
+}
+impl<'a> Default for RebalancingArgs {
+  #[inline]
+  fn default() -> Self {
+    RebalancingArgs {
+      planned_bytes: 0,
+      moving_bytes: 0,
+      is_done: false,
+    }
+  }
+}
+
+pub struct RebalancingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RebalancingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_planned_bytes(&mut self, planned_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Rebalancing::VT_PLANNED_BYTES, planned_bytes, 0);
+  }
+  #[inline]
+  pub fn add_moving_bytes(&mut self, moving_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Rebalancing::VT_MOVING_BYTES, moving_bytes, 0);
+  }
+  #[inline]
+  pub fn add_is_done(&mut self, is_done: bool) {
+    self.fbb_.push_slot::<bool>(Rebalancing::VT_IS_DONE, is_done, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RebalancingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RebalancingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Rebalancing<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Rebalancing<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Rebalancing");
+      ds.field("planned_bytes", &self.planned_bytes());
+      ds.field("moving_bytes", &self.moving_bytes());
+      ds.field("is_done", &self.is_done());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RebalancingT {
+  pub planned_bytes: u64,
+  pub moving_bytes: u64,
+  pub is_done: bool,
+}
+impl Default for RebalancingT {
+  fn default() -> Self {
+    Self {
+      planned_bytes: 0,
+      moving_bytes: 0,
+      is_done: false,
+    }
+  }
+}
+impl RebalancingT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Rebalancing<'b>> {
+    let planned_bytes = self.planned_bytes;
+    let moving_bytes = self.moving_bytes;
+    let is_done = self.is_done;
+    Rebalancing::create(_fbb, &RebalancingArgs{
+      planned_bytes,
+      moving_bytes,
+      is_done,
     })
   }
 }
@@ -5877,6 +11149,227 @@ impl GetStatusT {
     })
   }
 }
+pub enum DiskStatusOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct DiskStatus<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for DiskStatus<'a> {
+  type Inner = DiskStatus<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> DiskStatus<'a> {
+  pub const VT_HEALTH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_RETIRED: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_EMPTIED: ::flatbuffers::VOffsetT = 8;
+  pub const VT_BLOCKS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_USED_BYTES: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    DiskStatus { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args DiskStatusArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<DiskStatus<'bldr>> {
+    let mut builder = DiskStatusBuilder::new(_fbb);
+    builder.add_used_bytes(args.used_bytes);
+    builder.add_blocks(args.blocks);
+    if let Some(x) = args.health { builder.add_health(x); }
+    builder.add_is_emptied(args.is_emptied);
+    builder.add_is_retired(args.is_retired);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> DiskStatusT {
+    let health = {
+      let x = self.health();
+      x.unpack()
+    };
+    let is_retired = self.is_retired();
+    let is_emptied = self.is_emptied();
+    let blocks = self.blocks();
+    let used_bytes = self.used_bytes();
+    DiskStatusT {
+      health,
+      is_retired,
+      is_emptied,
+      blocks,
+      used_bytes,
+    }
+  }
+
+  #[inline]
+  pub fn health(&self) -> &'a DiskHealth {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<DiskHealth>(DiskStatus::VT_HEALTH, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_retired(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(DiskStatus::VT_IS_RETIRED, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn is_emptied(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(DiskStatus::VT_IS_EMPTIED, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn blocks(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(DiskStatus::VT_BLOCKS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn used_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(DiskStatus::VT_USED_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for DiskStatus<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<DiskHealth>("health", Self::VT_HEALTH, true)?
+     .visit_field::<bool>("is_retired", Self::VT_IS_RETIRED, false)?
+     .visit_field::<bool>("is_emptied", Self::VT_IS_EMPTIED, false)?
+     .visit_field::<u64>("blocks", Self::VT_BLOCKS, false)?
+     .visit_field::<u64>("used_bytes", Self::VT_USED_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct DiskStatusArgs<'a> {
+    pub health: Option<&'a DiskHealth>,
+    pub is_retired: bool,
+    pub is_emptied: bool,
+    pub blocks: u64,
+    pub used_bytes: u64,
+}
+impl<'a> Default for DiskStatusArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    DiskStatusArgs {
+      health: None, // required field
+      is_retired: false,
+      is_emptied: false,
+      blocks: 0,
+      used_bytes: 0,
+    }
+  }
+}
+
+pub struct DiskStatusBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DiskStatusBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_health(&mut self, health: &DiskHealth) {
+    self.fbb_.push_slot_always::<&DiskHealth>(DiskStatus::VT_HEALTH, health);
+  }
+  #[inline]
+  pub fn add_is_retired(&mut self, is_retired: bool) {
+    self.fbb_.push_slot::<bool>(DiskStatus::VT_IS_RETIRED, is_retired, false);
+  }
+  #[inline]
+  pub fn add_is_emptied(&mut self, is_emptied: bool) {
+    self.fbb_.push_slot::<bool>(DiskStatus::VT_IS_EMPTIED, is_emptied, false);
+  }
+  #[inline]
+  pub fn add_blocks(&mut self, blocks: u64) {
+    self.fbb_.push_slot::<u64>(DiskStatus::VT_BLOCKS, blocks, 0);
+  }
+  #[inline]
+  pub fn add_used_bytes(&mut self, used_bytes: u64) {
+    self.fbb_.push_slot::<u64>(DiskStatus::VT_USED_BYTES, used_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DiskStatusBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    DiskStatusBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<DiskStatus<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, DiskStatus::VT_HEALTH,"health");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for DiskStatus<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("DiskStatus");
+      ds.field("health", &self.health());
+      ds.field("is_retired", &self.is_retired());
+      ds.field("is_emptied", &self.is_emptied());
+      ds.field("blocks", &self.blocks());
+      ds.field("used_bytes", &self.used_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct DiskStatusT {
+  pub health: DiskHealthT,
+  pub is_retired: bool,
+  pub is_emptied: bool,
+  pub blocks: u64,
+  pub used_bytes: u64,
+}
+impl Default for DiskStatusT {
+  fn default() -> Self {
+    Self {
+      health: Default::default(),
+      is_retired: false,
+      is_emptied: false,
+      blocks: 0,
+      used_bytes: 0,
+    }
+  }
+}
+impl DiskStatusT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<DiskStatus<'b>> {
+    let health_tmp = Some(self.health.pack());
+    let health = health_tmp.as_ref();
+    let is_retired = self.is_retired;
+    let is_emptied = self.is_emptied;
+    let blocks = self.blocks;
+    let used_bytes = self.used_bytes;
+    DiskStatus::create(_fbb, &DiskStatusArgs{
+      health,
+      is_retired,
+      is_emptied,
+      blocks,
+      used_bytes,
+    })
+  }
+}
 pub enum NodeStatusOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -5895,9 +11388,10 @@ impl<'a> ::flatbuffers::Follow<'a> for NodeStatus<'a> {
 impl<'a> NodeStatus<'a> {
   pub const VT_NODE: ::flatbuffers::VOffsetT = 4;
   pub const VT_LIVE: ::flatbuffers::VOffsetT = 6;
-  pub const VT_BLOCKS: ::flatbuffers::VOffsetT = 8;
-  pub const VT_USED_BYTES: ::flatbuffers::VOffsetT = 10;
-  pub const VT_FREE_BYTES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_PRESENCE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_DRAINING: ::flatbuffers::VOffsetT = 10;
+  pub const VT_DRAINED: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DISKS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5909,10 +11403,11 @@ impl<'a> NodeStatus<'a> {
     args: &'args NodeStatusArgs<'args>
   ) -> ::flatbuffers::WIPOffset<NodeStatus<'bldr>> {
     let mut builder = NodeStatusBuilder::new(_fbb);
-    builder.add_free_bytes(args.free_bytes);
-    builder.add_used_bytes(args.used_bytes);
-    builder.add_blocks(args.blocks);
+    if let Some(x) = args.disks { builder.add_disks(x); }
     if let Some(x) = args.node { builder.add_node(x); }
+    builder.add_drained(args.drained);
+    builder.add_draining(args.draining);
+    builder.add_presence(args.presence);
     builder.add_live(args.live);
     builder.finish()
   }
@@ -5923,15 +11418,20 @@ impl<'a> NodeStatus<'a> {
       alloc::boxed::Box::new(x.unpack())
     };
     let live = self.live();
-    let blocks = self.blocks();
-    let used_bytes = self.used_bytes();
-    let free_bytes = self.free_bytes();
+    let presence = self.presence();
+    let draining = self.draining();
+    let drained = self.drained();
+    let disks = {
+      let x = self.disks();
+      x.iter().map(|t| t.unpack()).collect()
+    };
     NodeStatusT {
       node,
       live,
-      blocks,
-      used_bytes,
-      free_bytes,
+      presence,
+      draining,
+      drained,
+      disks,
     }
   }
 
@@ -5942,6 +11442,7 @@ impl<'a> NodeStatus<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Node>>(NodeStatus::VT_NODE, None).unwrap()}
   }
+  /// It is up, and has said what it holds.
   #[inline]
   pub fn live(&self) -> bool {
     // Safety:
@@ -5950,25 +11451,33 @@ impl<'a> NodeStatus<'a> {
     unsafe { self._tab.get::<bool>(NodeStatus::VT_LIVE, Some(false)).unwrap()}
   }
   #[inline]
-  pub fn blocks(&self) -> u64 {
+  pub fn presence(&self) -> Presence {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(NodeStatus::VT_BLOCKS, Some(0)).unwrap()}
+    unsafe { self._tab.get::<Presence>(NodeStatus::VT_PRESENCE, Some(Presence::Up)).unwrap()}
   }
   #[inline]
-  pub fn used_bytes(&self) -> u64 {
+  pub fn draining(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(NodeStatus::VT_USED_BYTES, Some(0)).unwrap()}
+    unsafe { self._tab.get::<bool>(NodeStatus::VT_DRAINING, Some(false)).unwrap()}
+  }
+  /// It can be stopped with no loss.
+  #[inline]
+  pub fn drained(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(NodeStatus::VT_DRAINED, Some(false)).unwrap()}
   }
   #[inline]
-  pub fn free_bytes(&self) -> u64 {
+  pub fn disks(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DiskStatus<'a>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(NodeStatus::VT_FREE_BYTES, Some(0)).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DiskStatus>>>>(NodeStatus::VT_DISKS, None).unwrap()}
   }
 }
 
@@ -5980,9 +11489,10 @@ impl ::flatbuffers::Verifiable for NodeStatus<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Node>>("node", Self::VT_NODE, true)?
      .visit_field::<bool>("live", Self::VT_LIVE, false)?
-     .visit_field::<u64>("blocks", Self::VT_BLOCKS, false)?
-     .visit_field::<u64>("used_bytes", Self::VT_USED_BYTES, false)?
-     .visit_field::<u64>("free_bytes", Self::VT_FREE_BYTES, false)?
+     .visit_field::<Presence>("presence", Self::VT_PRESENCE, false)?
+     .visit_field::<bool>("draining", Self::VT_DRAINING, false)?
+     .visit_field::<bool>("drained", Self::VT_DRAINED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<DiskStatus>>>>("disks", Self::VT_DISKS, true)?
      .finish();
     Ok(())
   }
@@ -5990,9 +11500,10 @@ impl ::flatbuffers::Verifiable for NodeStatus<'_> {
 pub struct NodeStatusArgs<'a> {
     pub node: Option<::flatbuffers::WIPOffset<Node<'a>>>,
     pub live: bool,
-    pub blocks: u64,
-    pub used_bytes: u64,
-    pub free_bytes: u64,
+    pub presence: Presence,
+    pub draining: bool,
+    pub drained: bool,
+    pub disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<DiskStatus<'a>>>>>,
 }
 impl<'a> Default for NodeStatusArgs<'a> {
   #[inline]
@@ -6000,9 +11511,10 @@ impl<'a> Default for NodeStatusArgs<'a> {
     NodeStatusArgs {
       node: None, // required field
       live: false,
-      blocks: 0,
-      used_bytes: 0,
-      free_bytes: 0,
+      presence: Presence::Up,
+      draining: false,
+      drained: false,
+      disks: None, // required field
     }
   }
 }
@@ -6021,16 +11533,20 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NodeStatusBuilder<'a, 'b, A> 
     self.fbb_.push_slot::<bool>(NodeStatus::VT_LIVE, live, false);
   }
   #[inline]
-  pub fn add_blocks(&mut self, blocks: u64) {
-    self.fbb_.push_slot::<u64>(NodeStatus::VT_BLOCKS, blocks, 0);
+  pub fn add_presence(&mut self, presence: Presence) {
+    self.fbb_.push_slot::<Presence>(NodeStatus::VT_PRESENCE, presence, Presence::Up);
   }
   #[inline]
-  pub fn add_used_bytes(&mut self, used_bytes: u64) {
-    self.fbb_.push_slot::<u64>(NodeStatus::VT_USED_BYTES, used_bytes, 0);
+  pub fn add_draining(&mut self, draining: bool) {
+    self.fbb_.push_slot::<bool>(NodeStatus::VT_DRAINING, draining, false);
   }
   #[inline]
-  pub fn add_free_bytes(&mut self, free_bytes: u64) {
-    self.fbb_.push_slot::<u64>(NodeStatus::VT_FREE_BYTES, free_bytes, 0);
+  pub fn add_drained(&mut self, drained: bool) {
+    self.fbb_.push_slot::<bool>(NodeStatus::VT_DRAINED, drained, false);
+  }
+  #[inline]
+  pub fn add_disks(&mut self, disks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<DiskStatus<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(NodeStatus::VT_DISKS, disks);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> NodeStatusBuilder<'a, 'b, A> {
@@ -6044,6 +11560,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> NodeStatusBuilder<'a, 'b, A> 
   pub fn finish(self) -> ::flatbuffers::WIPOffset<NodeStatus<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, NodeStatus::VT_NODE,"node");
+    self.fbb_.required(o, NodeStatus::VT_DISKS,"disks");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -6053,9 +11570,10 @@ impl ::core::fmt::Debug for NodeStatus<'_> {
     let mut ds = f.debug_struct("NodeStatus");
       ds.field("node", &self.node());
       ds.field("live", &self.live());
-      ds.field("blocks", &self.blocks());
-      ds.field("used_bytes", &self.used_bytes());
-      ds.field("free_bytes", &self.free_bytes());
+      ds.field("presence", &self.presence());
+      ds.field("draining", &self.draining());
+      ds.field("drained", &self.drained());
+      ds.field("disks", &self.disks());
       ds.finish()
   }
 }
@@ -6063,18 +11581,20 @@ impl ::core::fmt::Debug for NodeStatus<'_> {
 pub struct NodeStatusT {
   pub node: alloc::boxed::Box<NodeT>,
   pub live: bool,
-  pub blocks: u64,
-  pub used_bytes: u64,
-  pub free_bytes: u64,
+  pub presence: Presence,
+  pub draining: bool,
+  pub drained: bool,
+  pub disks: alloc::vec::Vec<DiskStatusT>,
 }
 impl Default for NodeStatusT {
   fn default() -> Self {
     Self {
       node: Default::default(),
       live: false,
-      blocks: 0,
-      used_bytes: 0,
-      free_bytes: 0,
+      presence: Presence::Up,
+      draining: false,
+      drained: false,
+      disks: Default::default(),
     }
   }
 }
@@ -6088,15 +11608,243 @@ impl NodeStatusT {
       x.pack(_fbb)
     });
     let live = self.live;
-    let blocks = self.blocks;
-    let used_bytes = self.used_bytes;
-    let free_bytes = self.free_bytes;
+    let presence = self.presence;
+    let draining = self.draining;
+    let drained = self.drained;
+    let disks = Some({
+      let x = &self.disks;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     NodeStatus::create(_fbb, &NodeStatusArgs{
       node,
       live,
-      blocks,
-      used_bytes,
-      free_bytes,
+      presence,
+      draining,
+      drained,
+      disks,
+    })
+  }
+}
+pub enum MemberStatusOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct MemberStatus<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for MemberStatus<'a> {
+  type Inner = MemberStatus<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> MemberStatus<'a> {
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ID: ::flatbuffers::VOffsetT = 6;
+  pub const VT_IS_LEADER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_VOTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_ANSWERS: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    MemberStatus { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args MemberStatusArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<MemberStatus<'bldr>> {
+    let mut builder = MemberStatusBuilder::new(_fbb);
+    builder.add_id(args.id);
+    if let Some(x) = args.address { builder.add_address(x); }
+    builder.add_answers(args.answers);
+    builder.add_votes(args.votes);
+    builder.add_is_leader(args.is_leader);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> MemberStatusT {
+    let address = {
+      let x = self.address();
+      alloc::string::ToString::to_string(x)
+    };
+    let id = self.id();
+    let is_leader = self.is_leader();
+    let votes = self.votes();
+    let answers = self.answers();
+    MemberStatusT {
+      address,
+      id,
+      is_leader,
+      votes,
+      answers,
+    }
+  }
+
+  #[inline]
+  pub fn address(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(MemberStatus::VT_ADDRESS, None).unwrap()}
+  }
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(MemberStatus::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_leader(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MemberStatus::VT_IS_LEADER, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn votes(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MemberStatus::VT_VOTES, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn answers(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(MemberStatus::VT_ANSWERS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for MemberStatus<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, true)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<bool>("is_leader", Self::VT_IS_LEADER, false)?
+     .visit_field::<bool>("votes", Self::VT_VOTES, false)?
+     .visit_field::<bool>("answers", Self::VT_ANSWERS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct MemberStatusArgs<'a> {
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub id: u64,
+    pub is_leader: bool,
+    pub votes: bool,
+    pub answers: bool,
+}
+impl<'a> Default for MemberStatusArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    MemberStatusArgs {
+      address: None, // required field
+      id: 0,
+      is_leader: false,
+      votes: false,
+      answers: false,
+    }
+  }
+}
+
+pub struct MemberStatusBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> MemberStatusBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(MemberStatus::VT_ADDRESS, address);
+  }
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(MemberStatus::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_is_leader(&mut self, is_leader: bool) {
+    self.fbb_.push_slot::<bool>(MemberStatus::VT_IS_LEADER, is_leader, false);
+  }
+  #[inline]
+  pub fn add_votes(&mut self, votes: bool) {
+    self.fbb_.push_slot::<bool>(MemberStatus::VT_VOTES, votes, false);
+  }
+  #[inline]
+  pub fn add_answers(&mut self, answers: bool) {
+    self.fbb_.push_slot::<bool>(MemberStatus::VT_ANSWERS, answers, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> MemberStatusBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    MemberStatusBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<MemberStatus<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, MemberStatus::VT_ADDRESS,"address");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for MemberStatus<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("MemberStatus");
+      ds.field("address", &self.address());
+      ds.field("id", &self.id());
+      ds.field("is_leader", &self.is_leader());
+      ds.field("votes", &self.votes());
+      ds.field("answers", &self.answers());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct MemberStatusT {
+  pub address: alloc::string::String,
+  pub id: u64,
+  pub is_leader: bool,
+  pub votes: bool,
+  pub answers: bool,
+}
+impl Default for MemberStatusT {
+  fn default() -> Self {
+    Self {
+      address: alloc::string::ToString::to_string(""),
+      id: 0,
+      is_leader: false,
+      votes: false,
+      answers: false,
+    }
+  }
+}
+impl MemberStatusT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<MemberStatus<'b>> {
+    let address = Some({
+      let x = &self.address;
+      _fbb.create_string(x)
+    });
+    let id = self.id;
+    let is_leader = self.is_leader;
+    let votes = self.votes;
+    let answers = self.answers;
+    MemberStatus::create(_fbb, &MemberStatusArgs{
+      address,
+      id,
+      is_leader,
+      votes,
+      answers,
     })
   }
 }
@@ -6117,9 +11865,17 @@ impl<'a> ::flatbuffers::Follow<'a> for Status<'a> {
 
 impl<'a> Status<'a> {
   pub const VT_NODES: ::flatbuffers::VOffsetT = 4;
-  pub const VT_FILES: ::flatbuffers::VOffsetT = 6;
-  pub const VT_BLOCKS: ::flatbuffers::VOffsetT = 8;
-  pub const VT_RUNNING_JOBS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SAFE_MODE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_FILES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_BLOCKS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_HEALTHY: ::flatbuffers::VOffsetT = 14;
+  pub const VT_BLOCKS_SHORT: ::flatbuffers::VOffsetT = 16;
+  pub const VT_BLOCKS_MISSING: ::flatbuffers::VOffsetT = 18;
+  pub const VT_BLOCKS_QUARANTINED: ::flatbuffers::VOffsetT = 20;
+  pub const VT_TRASH_BYTES: ::flatbuffers::VOffsetT = 22;
+  pub const VT_REFUSALS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_RUNNING_JOBS: ::flatbuffers::VOffsetT = 26;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6132,9 +11888,17 @@ impl<'a> Status<'a> {
   ) -> ::flatbuffers::WIPOffset<Status<'bldr>> {
     let mut builder = StatusBuilder::new(_fbb);
     builder.add_running_jobs(args.running_jobs);
+    builder.add_trash_bytes(args.trash_bytes);
+    builder.add_blocks_quarantined(args.blocks_quarantined);
+    builder.add_blocks_missing(args.blocks_missing);
+    builder.add_blocks_short(args.blocks_short);
     builder.add_blocks(args.blocks);
     builder.add_files(args.files);
+    if let Some(x) = args.refusals { builder.add_refusals(x); }
+    if let Some(x) = args.members { builder.add_members(x); }
     if let Some(x) = args.nodes { builder.add_nodes(x); }
+    builder.add_healthy(args.healthy);
+    builder.add_safe_mode(args.safe_mode);
     builder.finish()
   }
 
@@ -6143,13 +11907,35 @@ impl<'a> Status<'a> {
       let x = self.nodes();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let members = {
+      let x = self.members();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let safe_mode = self.safe_mode();
     let files = self.files();
     let blocks = self.blocks();
+    let healthy = self.healthy();
+    let blocks_short = self.blocks_short();
+    let blocks_missing = self.blocks_missing();
+    let blocks_quarantined = self.blocks_quarantined();
+    let trash_bytes = self.trash_bytes();
+    let refusals = {
+      let x = self.refusals();
+      x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
+    };
     let running_jobs = self.running_jobs();
     StatusT {
       nodes,
+      members,
+      safe_mode,
       files,
       blocks,
+      healthy,
+      blocks_short,
+      blocks_missing,
+      blocks_quarantined,
+      trash_bytes,
+      refusals,
       running_jobs,
     }
   }
@@ -6160,6 +11946,20 @@ impl<'a> Status<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeStatus>>>>(Status::VT_NODES, None).unwrap()}
+  }
+  #[inline]
+  pub fn members(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MemberStatus<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MemberStatus>>>>(Status::VT_MEMBERS, None).unwrap()}
+  }
+  #[inline]
+  pub fn safe_mode(&self) -> SafeMode {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<SafeMode>(Status::VT_SAFE_MODE, Some(SafeMode::Off)).unwrap()}
   }
   #[inline]
   pub fn files(&self) -> u64 {
@@ -6174,6 +11974,51 @@ impl<'a> Status<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Status::VT_BLOCKS, Some(0)).unwrap()}
+  }
+  /// Every block has been looked at since the last change, and has all its replicas.
+  #[inline]
+  pub fn healthy(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Status::VT_HEALTHY, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn blocks_short(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Status::VT_BLOCKS_SHORT, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn blocks_missing(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Status::VT_BLOCKS_MISSING, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn blocks_quarantined(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Status::VT_BLOCKS_QUARANTINED, Some(0)).unwrap()}
+  }
+  /// Over all replicas.
+  #[inline]
+  pub fn trash_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Status::VT_TRASH_BYTES, Some(0)).unwrap()}
+  }
+  /// Why nodes have lately been refused.
+  #[inline]
+  pub fn refusals(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Status::VT_REFUSALS, None).unwrap()}
   }
   #[inline]
   pub fn running_jobs(&self) -> u64 {
@@ -6191,8 +12036,16 @@ impl ::flatbuffers::Verifiable for Status<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<NodeStatus>>>>("nodes", Self::VT_NODES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<MemberStatus>>>>("members", Self::VT_MEMBERS, true)?
+     .visit_field::<SafeMode>("safe_mode", Self::VT_SAFE_MODE, false)?
      .visit_field::<u64>("files", Self::VT_FILES, false)?
      .visit_field::<u64>("blocks", Self::VT_BLOCKS, false)?
+     .visit_field::<bool>("healthy", Self::VT_HEALTHY, false)?
+     .visit_field::<u64>("blocks_short", Self::VT_BLOCKS_SHORT, false)?
+     .visit_field::<u64>("blocks_missing", Self::VT_BLOCKS_MISSING, false)?
+     .visit_field::<u64>("blocks_quarantined", Self::VT_BLOCKS_QUARANTINED, false)?
+     .visit_field::<u64>("trash_bytes", Self::VT_TRASH_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("refusals", Self::VT_REFUSALS, true)?
      .visit_field::<u64>("running_jobs", Self::VT_RUNNING_JOBS, false)?
      .finish();
     Ok(())
@@ -6200,8 +12053,16 @@ impl ::flatbuffers::Verifiable for Status<'_> {
 }
 pub struct StatusArgs<'a> {
     pub nodes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<NodeStatus<'a>>>>>,
+    pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<MemberStatus<'a>>>>>,
+    pub safe_mode: SafeMode,
     pub files: u64,
     pub blocks: u64,
+    pub healthy: bool,
+    pub blocks_short: u64,
+    pub blocks_missing: u64,
+    pub blocks_quarantined: u64,
+    pub trash_bytes: u64,
+    pub refusals: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub running_jobs: u64,
 }
 impl<'a> Default for StatusArgs<'a> {
@@ -6209,8 +12070,16 @@ impl<'a> Default for StatusArgs<'a> {
   fn default() -> Self {
     StatusArgs {
       nodes: None, // required field
+      members: None, // required field
+      safe_mode: SafeMode::Off,
       files: 0,
       blocks: 0,
+      healthy: false,
+      blocks_short: 0,
+      blocks_missing: 0,
+      blocks_quarantined: 0,
+      trash_bytes: 0,
+      refusals: None, // required field
       running_jobs: 0,
     }
   }
@@ -6226,12 +12095,44 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StatusBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Status::VT_NODES, nodes);
   }
   #[inline]
+  pub fn add_members(&mut self, members: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<MemberStatus<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Status::VT_MEMBERS, members);
+  }
+  #[inline]
+  pub fn add_safe_mode(&mut self, safe_mode: SafeMode) {
+    self.fbb_.push_slot::<SafeMode>(Status::VT_SAFE_MODE, safe_mode, SafeMode::Off);
+  }
+  #[inline]
   pub fn add_files(&mut self, files: u64) {
     self.fbb_.push_slot::<u64>(Status::VT_FILES, files, 0);
   }
   #[inline]
   pub fn add_blocks(&mut self, blocks: u64) {
     self.fbb_.push_slot::<u64>(Status::VT_BLOCKS, blocks, 0);
+  }
+  #[inline]
+  pub fn add_healthy(&mut self, healthy: bool) {
+    self.fbb_.push_slot::<bool>(Status::VT_HEALTHY, healthy, false);
+  }
+  #[inline]
+  pub fn add_blocks_short(&mut self, blocks_short: u64) {
+    self.fbb_.push_slot::<u64>(Status::VT_BLOCKS_SHORT, blocks_short, 0);
+  }
+  #[inline]
+  pub fn add_blocks_missing(&mut self, blocks_missing: u64) {
+    self.fbb_.push_slot::<u64>(Status::VT_BLOCKS_MISSING, blocks_missing, 0);
+  }
+  #[inline]
+  pub fn add_blocks_quarantined(&mut self, blocks_quarantined: u64) {
+    self.fbb_.push_slot::<u64>(Status::VT_BLOCKS_QUARANTINED, blocks_quarantined, 0);
+  }
+  #[inline]
+  pub fn add_trash_bytes(&mut self, trash_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Status::VT_TRASH_BYTES, trash_bytes, 0);
+  }
+  #[inline]
+  pub fn add_refusals(&mut self, refusals: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Status::VT_REFUSALS, refusals);
   }
   #[inline]
   pub fn add_running_jobs(&mut self, running_jobs: u64) {
@@ -6249,6 +12150,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StatusBuilder<'a, 'b, A> {
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Status<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Status::VT_NODES,"nodes");
+    self.fbb_.required(o, Status::VT_MEMBERS,"members");
+    self.fbb_.required(o, Status::VT_REFUSALS,"refusals");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -6257,8 +12160,16 @@ impl ::core::fmt::Debug for Status<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Status");
       ds.field("nodes", &self.nodes());
+      ds.field("members", &self.members());
+      ds.field("safe_mode", &self.safe_mode());
       ds.field("files", &self.files());
       ds.field("blocks", &self.blocks());
+      ds.field("healthy", &self.healthy());
+      ds.field("blocks_short", &self.blocks_short());
+      ds.field("blocks_missing", &self.blocks_missing());
+      ds.field("blocks_quarantined", &self.blocks_quarantined());
+      ds.field("trash_bytes", &self.trash_bytes());
+      ds.field("refusals", &self.refusals());
       ds.field("running_jobs", &self.running_jobs());
       ds.finish()
   }
@@ -6266,16 +12177,32 @@ impl ::core::fmt::Debug for Status<'_> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct StatusT {
   pub nodes: alloc::vec::Vec<NodeStatusT>,
+  pub members: alloc::vec::Vec<MemberStatusT>,
+  pub safe_mode: SafeMode,
   pub files: u64,
   pub blocks: u64,
+  pub healthy: bool,
+  pub blocks_short: u64,
+  pub blocks_missing: u64,
+  pub blocks_quarantined: u64,
+  pub trash_bytes: u64,
+  pub refusals: alloc::vec::Vec<alloc::string::String>,
   pub running_jobs: u64,
 }
 impl Default for StatusT {
   fn default() -> Self {
     Self {
       nodes: Default::default(),
+      members: Default::default(),
+      safe_mode: SafeMode::Off,
       files: 0,
       blocks: 0,
+      healthy: false,
+      blocks_short: 0,
+      blocks_missing: 0,
+      blocks_quarantined: 0,
+      trash_bytes: 0,
+      refusals: Default::default(),
       running_jobs: 0,
     }
   }
@@ -6289,13 +12216,35 @@ impl StatusT {
       let x = &self.nodes;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let members = Some({
+      let x = &self.members;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let safe_mode = self.safe_mode;
     let files = self.files;
     let blocks = self.blocks;
+    let healthy = self.healthy;
+    let blocks_short = self.blocks_short;
+    let blocks_missing = self.blocks_missing;
+    let blocks_quarantined = self.blocks_quarantined;
+    let trash_bytes = self.trash_bytes;
+    let refusals = Some({
+      let x = &self.refusals;
+      let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
     let running_jobs = self.running_jobs;
     Status::create(_fbb, &StatusArgs{
       nodes,
+      members,
+      safe_mode,
       files,
       blocks,
+      healthy,
+      blocks_short,
+      blocks_missing,
+      blocks_quarantined,
+      trash_bytes,
+      refusals,
       running_jobs,
     })
   }
@@ -6543,9 +12492,14 @@ impl<'a> Entry<'a> {
   pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
   pub const VT_IS_DIRECTORY: ::flatbuffers::VOffsetT = 6;
   pub const VT_LENGTH: ::flatbuffers::VOffsetT = 8;
-  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 10;
-  pub const VT_MODIFIED_UNIX_MS: ::flatbuffers::VOffsetT = 12;
-  pub const VT_BLOCKS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_STORED_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_FILES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_DIRECTORIES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_QUOTA_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_MODIFIED_UNIX_MS: ::flatbuffers::VOffsetT = 18;
+  pub const VT_LAYOUT: ::flatbuffers::VOffsetT = 20;
+  pub const VT_CRC: ::flatbuffers::VOffsetT = 22;
+  pub const VT_BLOCKS: ::flatbuffers::VOffsetT = 24;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -6558,10 +12512,15 @@ impl<'a> Entry<'a> {
   ) -> ::flatbuffers::WIPOffset<Entry<'bldr>> {
     let mut builder = EntryBuilder::new(_fbb);
     builder.add_modified_unix_ms(args.modified_unix_ms);
+    if let Some(x) = args.quota_bytes { builder.add_quota_bytes(x); }
+    builder.add_directories(args.directories);
+    builder.add_files(args.files);
+    builder.add_stored_bytes(args.stored_bytes);
     builder.add_length(args.length);
     if let Some(x) = args.blocks { builder.add_blocks(x); }
+    builder.add_crc(args.crc);
+    if let Some(x) = args.layout { builder.add_layout(x); }
     if let Some(x) = args.path { builder.add_path(x); }
-    builder.add_replicas(args.replicas);
     builder.add_is_directory(args.is_directory);
     builder.finish()
   }
@@ -6573,8 +12532,16 @@ impl<'a> Entry<'a> {
     };
     let is_directory = self.is_directory();
     let length = self.length();
-    let replicas = self.replicas();
+    let stored_bytes = self.stored_bytes();
+    let files = self.files();
+    let directories = self.directories();
+    let quota_bytes = self.quota_bytes();
     let modified_unix_ms = self.modified_unix_ms();
+    let layout = {
+      let x = self.layout();
+      x.unpack()
+    };
+    let crc = self.crc();
     let blocks = {
       let x = self.blocks();
       x.iter().map(|t| t.unpack()).collect()
@@ -6583,8 +12550,13 @@ impl<'a> Entry<'a> {
       path,
       is_directory,
       length,
-      replicas,
+      stored_bytes,
+      files,
+      directories,
+      quota_bytes,
       modified_unix_ms,
+      layout,
+      crc,
       blocks,
     }
   }
@@ -6603,6 +12575,7 @@ impl<'a> Entry<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Entry::VT_IS_DIRECTORY, Some(false)).unwrap()}
   }
+  /// These four count everything below a directory. `stored_bytes` counts each replica.
   #[inline]
   pub fn length(&self) -> u64 {
     // Safety:
@@ -6611,11 +12584,32 @@ impl<'a> Entry<'a> {
     unsafe { self._tab.get::<u64>(Entry::VT_LENGTH, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn replicas(&self) -> u8 {
+  pub fn stored_bytes(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u8>(Entry::VT_REPLICAS, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(Entry::VT_STORED_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn files(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Entry::VT_FILES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn directories(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Entry::VT_DIRECTORIES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn quota_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Entry::VT_QUOTA_BYTES, None)}
   }
   #[inline]
   pub fn modified_unix_ms(&self) -> u64 {
@@ -6623,6 +12617,20 @@ impl<'a> Entry<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Entry::VT_MODIFIED_UNIX_MS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn layout(&self) -> &'a Layout {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Layout>(Entry::VT_LAYOUT, None).unwrap()}
+  }
+  #[inline]
+  pub fn crc(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Entry::VT_CRC, Some(0)).unwrap()}
   }
   #[inline]
   pub fn blocks(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Block<'a>>> {
@@ -6642,8 +12650,13 @@ impl ::flatbuffers::Verifiable for Entry<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
      .visit_field::<bool>("is_directory", Self::VT_IS_DIRECTORY, false)?
      .visit_field::<u64>("length", Self::VT_LENGTH, false)?
-     .visit_field::<u8>("replicas", Self::VT_REPLICAS, false)?
+     .visit_field::<u64>("stored_bytes", Self::VT_STORED_BYTES, false)?
+     .visit_field::<u64>("files", Self::VT_FILES, false)?
+     .visit_field::<u64>("directories", Self::VT_DIRECTORIES, false)?
+     .visit_field::<u64>("quota_bytes", Self::VT_QUOTA_BYTES, false)?
      .visit_field::<u64>("modified_unix_ms", Self::VT_MODIFIED_UNIX_MS, false)?
+     .visit_field::<Layout>("layout", Self::VT_LAYOUT, true)?
+     .visit_field::<u32>("crc", Self::VT_CRC, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Block>>>>("blocks", Self::VT_BLOCKS, true)?
      .finish();
     Ok(())
@@ -6653,8 +12666,13 @@ pub struct EntryArgs<'a> {
     pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub is_directory: bool,
     pub length: u64,
-    pub replicas: u8,
+    pub stored_bytes: u64,
+    pub files: u64,
+    pub directories: u64,
+    pub quota_bytes: Option<u64>,
     pub modified_unix_ms: u64,
+    pub layout: Option<&'a Layout>,
+    pub crc: u32,
     pub blocks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Block<'a>>>>>,
 }
 impl<'a> Default for EntryArgs<'a> {
@@ -6664,8 +12682,13 @@ impl<'a> Default for EntryArgs<'a> {
       path: None, // required field
       is_directory: false,
       length: 0,
-      replicas: 0,
+      stored_bytes: 0,
+      files: 0,
+      directories: 0,
+      quota_bytes: None,
       modified_unix_ms: 0,
+      layout: None, // required field
+      crc: 0,
       blocks: None, // required field
     }
   }
@@ -6689,12 +12712,32 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EntryBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Entry::VT_LENGTH, length, 0);
   }
   #[inline]
-  pub fn add_replicas(&mut self, replicas: u8) {
-    self.fbb_.push_slot::<u8>(Entry::VT_REPLICAS, replicas, 0);
+  pub fn add_stored_bytes(&mut self, stored_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Entry::VT_STORED_BYTES, stored_bytes, 0);
+  }
+  #[inline]
+  pub fn add_files(&mut self, files: u64) {
+    self.fbb_.push_slot::<u64>(Entry::VT_FILES, files, 0);
+  }
+  #[inline]
+  pub fn add_directories(&mut self, directories: u64) {
+    self.fbb_.push_slot::<u64>(Entry::VT_DIRECTORIES, directories, 0);
+  }
+  #[inline]
+  pub fn add_quota_bytes(&mut self, quota_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(Entry::VT_QUOTA_BYTES, quota_bytes);
   }
   #[inline]
   pub fn add_modified_unix_ms(&mut self, modified_unix_ms: u64) {
     self.fbb_.push_slot::<u64>(Entry::VT_MODIFIED_UNIX_MS, modified_unix_ms, 0);
+  }
+  #[inline]
+  pub fn add_layout(&mut self, layout: &Layout) {
+    self.fbb_.push_slot_always::<&Layout>(Entry::VT_LAYOUT, layout);
+  }
+  #[inline]
+  pub fn add_crc(&mut self, crc: u32) {
+    self.fbb_.push_slot::<u32>(Entry::VT_CRC, crc, 0);
   }
   #[inline]
   pub fn add_blocks(&mut self, blocks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Block<'b >>>>) {
@@ -6712,6 +12755,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EntryBuilder<'a, 'b, A> {
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Entry<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Entry::VT_PATH,"path");
+    self.fbb_.required(o, Entry::VT_LAYOUT,"layout");
     self.fbb_.required(o, Entry::VT_BLOCKS,"blocks");
     ::flatbuffers::WIPOffset::new(o.value())
   }
@@ -6723,8 +12767,13 @@ impl ::core::fmt::Debug for Entry<'_> {
       ds.field("path", &self.path());
       ds.field("is_directory", &self.is_directory());
       ds.field("length", &self.length());
-      ds.field("replicas", &self.replicas());
+      ds.field("stored_bytes", &self.stored_bytes());
+      ds.field("files", &self.files());
+      ds.field("directories", &self.directories());
+      ds.field("quota_bytes", &self.quota_bytes());
       ds.field("modified_unix_ms", &self.modified_unix_ms());
+      ds.field("layout", &self.layout());
+      ds.field("crc", &self.crc());
       ds.field("blocks", &self.blocks());
       ds.finish()
   }
@@ -6734,8 +12783,13 @@ pub struct EntryT {
   pub path: alloc::string::String,
   pub is_directory: bool,
   pub length: u64,
-  pub replicas: u8,
+  pub stored_bytes: u64,
+  pub files: u64,
+  pub directories: u64,
+  pub quota_bytes: Option<u64>,
   pub modified_unix_ms: u64,
+  pub layout: LayoutT,
+  pub crc: u32,
   pub blocks: alloc::vec::Vec<BlockT>,
 }
 impl Default for EntryT {
@@ -6744,8 +12798,13 @@ impl Default for EntryT {
       path: alloc::string::ToString::to_string(""),
       is_directory: false,
       length: 0,
-      replicas: 0,
+      stored_bytes: 0,
+      files: 0,
+      directories: 0,
+      quota_bytes: None,
       modified_unix_ms: 0,
+      layout: Default::default(),
+      crc: 0,
       blocks: Default::default(),
     }
   }
@@ -6761,8 +12820,14 @@ impl EntryT {
     });
     let is_directory = self.is_directory;
     let length = self.length;
-    let replicas = self.replicas;
+    let stored_bytes = self.stored_bytes;
+    let files = self.files;
+    let directories = self.directories;
+    let quota_bytes = self.quota_bytes;
     let modified_unix_ms = self.modified_unix_ms;
+    let layout_tmp = Some(self.layout.pack());
+    let layout = layout_tmp.as_ref();
+    let crc = self.crc;
     let blocks = Some({
       let x = &self.blocks;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
@@ -6771,8 +12836,13 @@ impl EntryT {
       path,
       is_directory,
       length,
-      replicas,
+      stored_bytes,
+      files,
+      directories,
+      quota_bytes,
       modified_unix_ms,
+      layout,
+      crc,
       blocks,
     })
   }
@@ -7419,6 +13489,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Remove<'a> {
 impl<'a> Remove<'a> {
   pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
   pub const VT_RECURSIVE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SKIP_TRASH: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7431,6 +13502,7 @@ impl<'a> Remove<'a> {
   ) -> ::flatbuffers::WIPOffset<Remove<'bldr>> {
     let mut builder = RemoveBuilder::new(_fbb);
     if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_skip_trash(args.skip_trash);
     builder.add_recursive(args.recursive);
     builder.finish()
   }
@@ -7441,9 +13513,11 @@ impl<'a> Remove<'a> {
       alloc::string::ToString::to_string(x)
     };
     let recursive = self.recursive();
+    let skip_trash = self.skip_trash();
     RemoveT {
       path,
       recursive,
+      skip_trash,
     }
   }
 
@@ -7461,6 +13535,13 @@ impl<'a> Remove<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Remove::VT_RECURSIVE, Some(false)).unwrap()}
   }
+  #[inline]
+  pub fn skip_trash(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Remove::VT_SKIP_TRASH, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Remove<'_> {
@@ -7471,6 +13552,7 @@ impl ::flatbuffers::Verifiable for Remove<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
      .visit_field::<bool>("recursive", Self::VT_RECURSIVE, false)?
+     .visit_field::<bool>("skip_trash", Self::VT_SKIP_TRASH, false)?
      .finish();
     Ok(())
   }
@@ -7478,6 +13560,7 @@ impl ::flatbuffers::Verifiable for Remove<'_> {
 pub struct RemoveArgs<'a> {
     pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub recursive: bool,
+    pub skip_trash: bool,
 }
 impl<'a> Default for RemoveArgs<'a> {
   #[inline]
@@ -7485,6 +13568,7 @@ impl<'a> Default for RemoveArgs<'a> {
     RemoveArgs {
       path: None, // required field
       recursive: false,
+      skip_trash: false,
     }
   }
 }
@@ -7501,6 +13585,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemoveBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_recursive(&mut self, recursive: bool) {
     self.fbb_.push_slot::<bool>(Remove::VT_RECURSIVE, recursive, false);
+  }
+  #[inline]
+  pub fn add_skip_trash(&mut self, skip_trash: bool) {
+    self.fbb_.push_slot::<bool>(Remove::VT_SKIP_TRASH, skip_trash, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemoveBuilder<'a, 'b, A> {
@@ -7523,6 +13611,7 @@ impl ::core::fmt::Debug for Remove<'_> {
     let mut ds = f.debug_struct("Remove");
       ds.field("path", &self.path());
       ds.field("recursive", &self.recursive());
+      ds.field("skip_trash", &self.skip_trash());
       ds.finish()
   }
 }
@@ -7530,12 +13619,14 @@ impl ::core::fmt::Debug for Remove<'_> {
 pub struct RemoveT {
   pub path: alloc::string::String,
   pub recursive: bool,
+  pub skip_trash: bool,
 }
 impl Default for RemoveT {
   fn default() -> Self {
     Self {
       path: alloc::string::ToString::to_string(""),
       recursive: false,
+      skip_trash: false,
     }
   }
 }
@@ -7549,9 +13640,1567 @@ impl RemoveT {
       _fbb.create_string(x)
     });
     let recursive = self.recursive;
+    let skip_trash = self.skip_trash;
     Remove::create(_fbb, &RemoveArgs{
       path,
       recursive,
+      skip_trash,
+    })
+  }
+}
+pub enum RenameOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Rename<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Rename<'a> {
+  type Inner = Rename<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Rename<'a> {
+  pub const VT_FROM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TO: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REPLACE: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Rename { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RenameArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Rename<'bldr>> {
+    let mut builder = RenameBuilder::new(_fbb);
+    if let Some(x) = args.to { builder.add_to(x); }
+    if let Some(x) = args.from { builder.add_from(x); }
+    builder.add_replace(args.replace);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RenameT {
+    let from = {
+      let x = self.from();
+      alloc::string::ToString::to_string(x)
+    };
+    let to = {
+      let x = self.to();
+      alloc::string::ToString::to_string(x)
+    };
+    let replace = self.replace();
+    RenameT {
+      from,
+      to,
+      replace,
+    }
+  }
+
+  #[inline]
+  pub fn from(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Rename::VT_FROM, None).unwrap()}
+  }
+  #[inline]
+  pub fn to(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Rename::VT_TO, None).unwrap()}
+  }
+  #[inline]
+  pub fn replace(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Rename::VT_REPLACE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Rename<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("from", Self::VT_FROM, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("to", Self::VT_TO, true)?
+     .visit_field::<bool>("replace", Self::VT_REPLACE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RenameArgs<'a> {
+    pub from: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub to: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub replace: bool,
+}
+impl<'a> Default for RenameArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RenameArgs {
+      from: None, // required field
+      to: None, // required field
+      replace: false,
+    }
+  }
+}
+
+pub struct RenameBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RenameBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_from(&mut self, from: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Rename::VT_FROM, from);
+  }
+  #[inline]
+  pub fn add_to(&mut self, to: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Rename::VT_TO, to);
+  }
+  #[inline]
+  pub fn add_replace(&mut self, replace: bool) {
+    self.fbb_.push_slot::<bool>(Rename::VT_REPLACE, replace, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RenameBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RenameBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Rename<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Rename::VT_FROM,"from");
+    self.fbb_.required(o, Rename::VT_TO,"to");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Rename<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Rename");
+      ds.field("from", &self.from());
+      ds.field("to", &self.to());
+      ds.field("replace", &self.replace());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RenameT {
+  pub from: alloc::string::String,
+  pub to: alloc::string::String,
+  pub replace: bool,
+}
+impl Default for RenameT {
+  fn default() -> Self {
+    Self {
+      from: alloc::string::ToString::to_string(""),
+      to: alloc::string::ToString::to_string(""),
+      replace: false,
+    }
+  }
+}
+impl RenameT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Rename<'b>> {
+    let from = Some({
+      let x = &self.from;
+      _fbb.create_string(x)
+    });
+    let to = Some({
+      let x = &self.to;
+      _fbb.create_string(x)
+    });
+    let replace = self.replace;
+    Rename::create(_fbb, &RenameArgs{
+      from,
+      to,
+      replace,
+    })
+  }
+}
+pub enum ConcatenateOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Makes one file of the sources' blocks. With one source that is kept, it is a copy.
+pub struct Concatenate<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Concatenate<'a> {
+  type Inner = Concatenate<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Concatenate<'a> {
+  pub const VT_SOURCES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TO: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REPLACE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_REMOVE_SOURCES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_KEEP_TIME: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Concatenate { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ConcatenateArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Concatenate<'bldr>> {
+    let mut builder = ConcatenateBuilder::new(_fbb);
+    if let Some(x) = args.to { builder.add_to(x); }
+    if let Some(x) = args.sources { builder.add_sources(x); }
+    builder.add_keep_time(args.keep_time);
+    builder.add_remove_sources(args.remove_sources);
+    builder.add_replace(args.replace);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ConcatenateT {
+    let sources = {
+      let x = self.sources();
+      x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
+    };
+    let to = {
+      let x = self.to();
+      alloc::string::ToString::to_string(x)
+    };
+    let replace = self.replace();
+    let remove_sources = self.remove_sources();
+    let keep_time = self.keep_time();
+    ConcatenateT {
+      sources,
+      to,
+      replace,
+      remove_sources,
+      keep_time,
+    }
+  }
+
+  #[inline]
+  pub fn sources(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Concatenate::VT_SOURCES, None).unwrap()}
+  }
+  #[inline]
+  pub fn to(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Concatenate::VT_TO, None).unwrap()}
+  }
+  #[inline]
+  pub fn replace(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Concatenate::VT_REPLACE, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn remove_sources(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Concatenate::VT_REMOVE_SOURCES, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn keep_time(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Concatenate::VT_KEEP_TIME, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Concatenate<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("sources", Self::VT_SOURCES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("to", Self::VT_TO, true)?
+     .visit_field::<bool>("replace", Self::VT_REPLACE, false)?
+     .visit_field::<bool>("remove_sources", Self::VT_REMOVE_SOURCES, false)?
+     .visit_field::<bool>("keep_time", Self::VT_KEEP_TIME, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ConcatenateArgs<'a> {
+    pub sources: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub to: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub replace: bool,
+    pub remove_sources: bool,
+    pub keep_time: bool,
+}
+impl<'a> Default for ConcatenateArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ConcatenateArgs {
+      sources: None, // required field
+      to: None, // required field
+      replace: false,
+      remove_sources: false,
+      keep_time: false,
+    }
+  }
+}
+
+pub struct ConcatenateBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ConcatenateBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_sources(&mut self, sources: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Concatenate::VT_SOURCES, sources);
+  }
+  #[inline]
+  pub fn add_to(&mut self, to: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Concatenate::VT_TO, to);
+  }
+  #[inline]
+  pub fn add_replace(&mut self, replace: bool) {
+    self.fbb_.push_slot::<bool>(Concatenate::VT_REPLACE, replace, false);
+  }
+  #[inline]
+  pub fn add_remove_sources(&mut self, remove_sources: bool) {
+    self.fbb_.push_slot::<bool>(Concatenate::VT_REMOVE_SOURCES, remove_sources, false);
+  }
+  #[inline]
+  pub fn add_keep_time(&mut self, keep_time: bool) {
+    self.fbb_.push_slot::<bool>(Concatenate::VT_KEEP_TIME, keep_time, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ConcatenateBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ConcatenateBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Concatenate<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Concatenate::VT_SOURCES,"sources");
+    self.fbb_.required(o, Concatenate::VT_TO,"to");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Concatenate<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Concatenate");
+      ds.field("sources", &self.sources());
+      ds.field("to", &self.to());
+      ds.field("replace", &self.replace());
+      ds.field("remove_sources", &self.remove_sources());
+      ds.field("keep_time", &self.keep_time());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ConcatenateT {
+  pub sources: alloc::vec::Vec<alloc::string::String>,
+  pub to: alloc::string::String,
+  pub replace: bool,
+  pub remove_sources: bool,
+  pub keep_time: bool,
+}
+impl Default for ConcatenateT {
+  fn default() -> Self {
+    Self {
+      sources: Default::default(),
+      to: alloc::string::ToString::to_string(""),
+      replace: false,
+      remove_sources: false,
+      keep_time: false,
+    }
+  }
+}
+impl ConcatenateT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Concatenate<'b>> {
+    let sources = Some({
+      let x = &self.sources;
+      let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let to = Some({
+      let x = &self.to;
+      _fbb.create_string(x)
+    });
+    let replace = self.replace;
+    let remove_sources = self.remove_sources;
+    let keep_time = self.keep_time;
+    Concatenate::create(_fbb, &ConcatenateArgs{
+      sources,
+      to,
+      replace,
+      remove_sources,
+      keep_time,
+    })
+  }
+}
+pub enum SetReplicasOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct SetReplicas<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetReplicas<'a> {
+  type Inner = SetReplicas<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetReplicas<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetReplicas { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetReplicasArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SetReplicas<'bldr>> {
+    let mut builder = SetReplicasBuilder::new(_fbb);
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_replicas(args.replicas);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetReplicasT {
+    let path = {
+      let x = self.path();
+      alloc::string::ToString::to_string(x)
+    };
+    let replicas = self.replicas();
+    SetReplicasT {
+      path,
+      replicas,
+    }
+  }
+
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SetReplicas::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn replicas(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(SetReplicas::VT_REPLICAS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetReplicas<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<u8>("replicas", Self::VT_REPLICAS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetReplicasArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub replicas: u8,
+}
+impl<'a> Default for SetReplicasArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SetReplicasArgs {
+      path: None, // required field
+      replicas: 0,
+    }
+  }
+}
+
+pub struct SetReplicasBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetReplicasBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetReplicas::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_replicas(&mut self, replicas: u8) {
+    self.fbb_.push_slot::<u8>(SetReplicas::VT_REPLICAS, replicas, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetReplicasBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetReplicasBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetReplicas<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, SetReplicas::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetReplicas<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetReplicas");
+      ds.field("path", &self.path());
+      ds.field("replicas", &self.replicas());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetReplicasT {
+  pub path: alloc::string::String,
+  pub replicas: u8,
+}
+impl Default for SetReplicasT {
+  fn default() -> Self {
+    Self {
+      path: alloc::string::ToString::to_string(""),
+      replicas: 0,
+    }
+  }
+}
+impl SetReplicasT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetReplicas<'b>> {
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let replicas = self.replicas;
+    SetReplicas::create(_fbb, &SetReplicasArgs{
+      path,
+      replicas,
+    })
+  }
+}
+pub enum SetQuotaOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct SetQuota<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetQuota<'a> {
+  type Inner = SetQuota<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetQuota<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetQuota { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetQuotaArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SetQuota<'bldr>> {
+    let mut builder = SetQuotaBuilder::new(_fbb);
+    if let Some(x) = args.bytes { builder.add_bytes(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetQuotaT {
+    let path = {
+      let x = self.path();
+      alloc::string::ToString::to_string(x)
+    };
+    let bytes = self.bytes();
+    SetQuotaT {
+      path,
+      bytes,
+    }
+  }
+
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(SetQuota::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(SetQuota::VT_BYTES, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetQuota<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<u64>("bytes", Self::VT_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetQuotaArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub bytes: Option<u64>,
+}
+impl<'a> Default for SetQuotaArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SetQuotaArgs {
+      path: None, // required field
+      bytes: None,
+    }
+  }
+}
+
+pub struct SetQuotaBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetQuotaBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SetQuota::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(SetQuota::VT_BYTES, bytes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetQuotaBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetQuotaBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetQuota<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, SetQuota::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetQuota<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetQuota");
+      ds.field("path", &self.path());
+      ds.field("bytes", &self.bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetQuotaT {
+  pub path: alloc::string::String,
+  pub bytes: Option<u64>,
+}
+impl Default for SetQuotaT {
+  fn default() -> Self {
+    Self {
+      path: alloc::string::ToString::to_string(""),
+      bytes: None,
+    }
+  }
+}
+impl SetQuotaT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetQuota<'b>> {
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let bytes = self.bytes;
+    SetQuota::create(_fbb, &SetQuotaArgs{
+      path,
+      bytes,
+    })
+  }
+}
+pub enum TrashedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Trashed<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Trashed<'a> {
+  type Inner = Trashed<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Trashed<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REMOVED_UNIX_MS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_ENTRY: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Trashed { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TrashedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Trashed<'bldr>> {
+    let mut builder = TrashedBuilder::new(_fbb);
+    builder.add_removed_unix_ms(args.removed_unix_ms);
+    builder.add_id(args.id);
+    if let Some(x) = args.entry { builder.add_entry(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TrashedT {
+    let id = self.id();
+    let removed_unix_ms = self.removed_unix_ms();
+    let entry = {
+      let x = self.entry();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    TrashedT {
+      id,
+      removed_unix_ms,
+      entry,
+    }
+  }
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Trashed::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn removed_unix_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Trashed::VT_REMOVED_UNIX_MS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn entry(&self) -> Entry<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Entry>>(Trashed::VT_ENTRY, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Trashed<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<u64>("removed_unix_ms", Self::VT_REMOVED_UNIX_MS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Entry>>("entry", Self::VT_ENTRY, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TrashedArgs<'a> {
+    pub id: u64,
+    pub removed_unix_ms: u64,
+    pub entry: Option<::flatbuffers::WIPOffset<Entry<'a>>>,
+}
+impl<'a> Default for TrashedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TrashedArgs {
+      id: 0,
+      removed_unix_ms: 0,
+      entry: None, // required field
+    }
+  }
+}
+
+pub struct TrashedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TrashedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(Trashed::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_removed_unix_ms(&mut self, removed_unix_ms: u64) {
+    self.fbb_.push_slot::<u64>(Trashed::VT_REMOVED_UNIX_MS, removed_unix_ms, 0);
+  }
+  #[inline]
+  pub fn add_entry(&mut self, entry: ::flatbuffers::WIPOffset<Entry<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Entry>>(Trashed::VT_ENTRY, entry);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TrashedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TrashedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Trashed<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Trashed::VT_ENTRY,"entry");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Trashed<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Trashed");
+      ds.field("id", &self.id());
+      ds.field("removed_unix_ms", &self.removed_unix_ms());
+      ds.field("entry", &self.entry());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TrashedT {
+  pub id: u64,
+  pub removed_unix_ms: u64,
+  pub entry: alloc::boxed::Box<EntryT>,
+}
+impl Default for TrashedT {
+  fn default() -> Self {
+    Self {
+      id: 0,
+      removed_unix_ms: 0,
+      entry: Default::default(),
+    }
+  }
+}
+impl TrashedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Trashed<'b>> {
+    let id = self.id;
+    let removed_unix_ms = self.removed_unix_ms;
+    let entry = Some({
+      let x = &self.entry;
+      x.pack(_fbb)
+    });
+    Trashed::create(_fbb, &TrashedArgs{
+      id,
+      removed_unix_ms,
+      entry,
+    })
+  }
+}
+pub enum ListTrashOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ListTrash<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListTrash<'a> {
+  type Inner = ListTrash<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListTrash<'a> {
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListTrash { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ListTrashArgs
+  ) -> ::flatbuffers::WIPOffset<ListTrash<'bldr>> {
+    let mut builder = ListTrashBuilder::new(_fbb);
+    builder.add_after(args.after);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListTrashT {
+    let after = self.after();
+    ListTrashT {
+      after,
+    }
+  }
+
+  #[inline]
+  pub fn after(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListTrash::VT_AFTER, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListTrash<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("after", Self::VT_AFTER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListTrashArgs {
+    pub after: u64,
+}
+impl<'a> Default for ListTrashArgs {
+  #[inline]
+  fn default() -> Self {
+    ListTrashArgs {
+      after: 0,
+    }
+  }
+}
+
+pub struct ListTrashBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListTrashBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_after(&mut self, after: u64) {
+    self.fbb_.push_slot::<u64>(ListTrash::VT_AFTER, after, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListTrashBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListTrashBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListTrash<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListTrash<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListTrash");
+      ds.field("after", &self.after());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListTrashT {
+  pub after: u64,
+}
+impl Default for ListTrashT {
+  fn default() -> Self {
+    Self {
+      after: 0,
+    }
+  }
+}
+impl ListTrashT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListTrash<'b>> {
+    let after = self.after;
+    ListTrash::create(_fbb, &ListTrashArgs{
+      after,
+    })
+  }
+}
+pub enum TrashListingOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct TrashListing<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TrashListing<'a> {
+  type Inner = TrashListing<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TrashListing<'a> {
+  pub const VT_ITEMS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_MORE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TrashListing { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TrashListingArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TrashListing<'bldr>> {
+    let mut builder = TrashListingBuilder::new(_fbb);
+    if let Some(x) = args.items { builder.add_items(x); }
+    builder.add_more(args.more);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TrashListingT {
+    let items = {
+      let x = self.items();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let more = self.more();
+    TrashListingT {
+      items,
+      more,
+    }
+  }
+
+  #[inline]
+  pub fn items(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Trashed<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Trashed>>>>(TrashListing::VT_ITEMS, None).unwrap()}
+  }
+  #[inline]
+  pub fn more(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(TrashListing::VT_MORE, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TrashListing<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Trashed>>>>("items", Self::VT_ITEMS, true)?
+     .visit_field::<bool>("more", Self::VT_MORE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TrashListingArgs<'a> {
+    pub items: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Trashed<'a>>>>>,
+    pub more: bool,
+}
+impl<'a> Default for TrashListingArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TrashListingArgs {
+      items: None, // required field
+      more: false,
+    }
+  }
+}
+
+pub struct TrashListingBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TrashListingBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_items(&mut self, items: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Trashed<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TrashListing::VT_ITEMS, items);
+  }
+  #[inline]
+  pub fn add_more(&mut self, more: bool) {
+    self.fbb_.push_slot::<bool>(TrashListing::VT_MORE, more, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TrashListingBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TrashListingBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TrashListing<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, TrashListing::VT_ITEMS,"items");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TrashListing<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TrashListing");
+      ds.field("items", &self.items());
+      ds.field("more", &self.more());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TrashListingT {
+  pub items: alloc::vec::Vec<TrashedT>,
+  pub more: bool,
+}
+impl Default for TrashListingT {
+  fn default() -> Self {
+    Self {
+      items: Default::default(),
+      more: false,
+    }
+  }
+}
+impl TrashListingT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<TrashListing<'b>> {
+    let items = Some({
+      let x = &self.items;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let more = self.more;
+    TrashListing::create(_fbb, &TrashListingArgs{
+      items,
+      more,
+    })
+  }
+}
+pub enum RestoreTrashedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Without `to`, it goes back to where it was.
+pub struct RestoreTrashed<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RestoreTrashed<'a> {
+  type Inner = RestoreTrashed<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RestoreTrashed<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TO: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RestoreTrashed { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RestoreTrashedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RestoreTrashed<'bldr>> {
+    let mut builder = RestoreTrashedBuilder::new(_fbb);
+    builder.add_id(args.id);
+    if let Some(x) = args.to { builder.add_to(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RestoreTrashedT {
+    let id = self.id();
+    let to = self.to().map(|x| {
+      alloc::string::ToString::to_string(x)
+    });
+    RestoreTrashedT {
+      id,
+      to,
+    }
+  }
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RestoreTrashed::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn to(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RestoreTrashed::VT_TO, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RestoreTrashed<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("to", Self::VT_TO, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RestoreTrashedArgs<'a> {
+    pub id: u64,
+    pub to: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RestoreTrashedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RestoreTrashedArgs {
+      id: 0,
+      to: None,
+    }
+  }
+}
+
+pub struct RestoreTrashedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RestoreTrashedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(RestoreTrashed::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_to(&mut self, to: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RestoreTrashed::VT_TO, to);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RestoreTrashedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RestoreTrashedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RestoreTrashed<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RestoreTrashed<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RestoreTrashed");
+      ds.field("id", &self.id());
+      ds.field("to", &self.to());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RestoreTrashedT {
+  pub id: u64,
+  pub to: Option<alloc::string::String>,
+}
+impl Default for RestoreTrashedT {
+  fn default() -> Self {
+    Self {
+      id: 0,
+      to: None,
+    }
+  }
+}
+impl RestoreTrashedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RestoreTrashed<'b>> {
+    let id = self.id;
+    let to = self.to.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    RestoreTrashed::create(_fbb, &RestoreTrashedArgs{
+      id,
+      to,
+    })
+  }
+}
+pub enum EmptyTrashOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Drops what has been in the trash for `age_ms`.
+pub struct EmptyTrash<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for EmptyTrash<'a> {
+  type Inner = EmptyTrash<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> EmptyTrash<'a> {
+  pub const VT_AGE_MS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    EmptyTrash { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args EmptyTrashArgs
+  ) -> ::flatbuffers::WIPOffset<EmptyTrash<'bldr>> {
+    let mut builder = EmptyTrashBuilder::new(_fbb);
+    builder.add_age_ms(args.age_ms);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> EmptyTrashT {
+    let age_ms = self.age_ms();
+    EmptyTrashT {
+      age_ms,
+    }
+  }
+
+  #[inline]
+  pub fn age_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(EmptyTrash::VT_AGE_MS, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for EmptyTrash<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("age_ms", Self::VT_AGE_MS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct EmptyTrashArgs {
+    pub age_ms: u64,
+}
+impl<'a> Default for EmptyTrashArgs {
+  #[inline]
+  fn default() -> Self {
+    EmptyTrashArgs {
+      age_ms: 0,
+    }
+  }
+}
+
+pub struct EmptyTrashBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> EmptyTrashBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_age_ms(&mut self, age_ms: u64) {
+    self.fbb_.push_slot::<u64>(EmptyTrash::VT_AGE_MS, age_ms, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> EmptyTrashBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    EmptyTrashBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<EmptyTrash<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for EmptyTrash<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("EmptyTrash");
+      ds.field("age_ms", &self.age_ms());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct EmptyTrashT {
+  pub age_ms: u64,
+}
+impl Default for EmptyTrashT {
+  fn default() -> Self {
+    Self {
+      age_ms: 0,
+    }
+  }
+}
+impl EmptyTrashT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<EmptyTrash<'b>> {
+    let age_ms = self.age_ms;
+    EmptyTrash::create(_fbb, &EmptyTrashArgs{
+      age_ms,
+    })
+  }
+}
+pub enum ReapOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Frees the next part of what was removed for good. The leader logs these until none is left.
+pub struct Reap<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Reap<'a> {
+  type Inner = Reap<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Reap<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Reap { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ReapArgs
+  ) -> ::flatbuffers::WIPOffset<Reap<'bldr>> {
+    let mut builder = ReapBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReapT {
+    ReapT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for Reap<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReapArgs {
+}
+impl<'a> Default for ReapArgs {
+  #[inline]
+  fn default() -> Self {
+    ReapArgs {
+    }
+  }
+}
+
+pub struct ReapBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReapBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReapBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReapBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Reap<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Reap<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Reap");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReapT {
+}
+impl Default for ReapT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl ReapT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Reap<'b>> {
+    Reap::create(_fbb, &ReapArgs{
     })
   }
 }
@@ -7575,7 +15224,8 @@ impl<'a> Destination<'a> {
   pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
   pub const VT_IS_DIRECTORY: ::flatbuffers::VOffsetT = 6;
   pub const VT_REPLACE: ::flatbuffers::VOffsetT = 8;
-  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LAYOUT: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MODIFIED_UNIX_MS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7587,8 +15237,9 @@ impl<'a> Destination<'a> {
     args: &'args DestinationArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Destination<'bldr>> {
     let mut builder = DestinationBuilder::new(_fbb);
+    if let Some(x) = args.modified_unix_ms { builder.add_modified_unix_ms(x); }
+    if let Some(x) = args.layout { builder.add_layout(x); }
     if let Some(x) = args.path { builder.add_path(x); }
-    builder.add_replicas(args.replicas);
     builder.add_replace(args.replace);
     builder.add_is_directory(args.is_directory);
     builder.finish()
@@ -7601,12 +15252,17 @@ impl<'a> Destination<'a> {
     };
     let is_directory = self.is_directory();
     let replace = self.replace();
-    let replicas = self.replicas();
+    let layout = {
+      let x = self.layout();
+      x.unpack()
+    };
+    let modified_unix_ms = self.modified_unix_ms();
     DestinationT {
       path,
       is_directory,
       replace,
-      replicas,
+      layout,
+      modified_unix_ms,
     }
   }
 
@@ -7632,11 +15288,19 @@ impl<'a> Destination<'a> {
     unsafe { self._tab.get::<bool>(Destination::VT_REPLACE, Some(false)).unwrap()}
   }
   #[inline]
-  pub fn replicas(&self) -> u8 {
+  pub fn layout(&self) -> &'a Layout {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u8>(Destination::VT_REPLICAS, Some(0)).unwrap()}
+    unsafe { self._tab.get::<Layout>(Destination::VT_LAYOUT, None).unwrap()}
+  }
+  /// By default, the time of the close.
+  #[inline]
+  pub fn modified_unix_ms(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Destination::VT_MODIFIED_UNIX_MS, None)}
   }
 }
 
@@ -7649,7 +15313,8 @@ impl ::flatbuffers::Verifiable for Destination<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
      .visit_field::<bool>("is_directory", Self::VT_IS_DIRECTORY, false)?
      .visit_field::<bool>("replace", Self::VT_REPLACE, false)?
-     .visit_field::<u8>("replicas", Self::VT_REPLICAS, false)?
+     .visit_field::<Layout>("layout", Self::VT_LAYOUT, true)?
+     .visit_field::<u64>("modified_unix_ms", Self::VT_MODIFIED_UNIX_MS, false)?
      .finish();
     Ok(())
   }
@@ -7658,7 +15323,8 @@ pub struct DestinationArgs<'a> {
     pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub is_directory: bool,
     pub replace: bool,
-    pub replicas: u8,
+    pub layout: Option<&'a Layout>,
+    pub modified_unix_ms: Option<u64>,
 }
 impl<'a> Default for DestinationArgs<'a> {
   #[inline]
@@ -7667,7 +15333,8 @@ impl<'a> Default for DestinationArgs<'a> {
       path: None, // required field
       is_directory: false,
       replace: false,
-      replicas: 0,
+      layout: None, // required field
+      modified_unix_ms: None,
     }
   }
 }
@@ -7690,8 +15357,12 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DestinationBuilder<'a, 'b, A>
     self.fbb_.push_slot::<bool>(Destination::VT_REPLACE, replace, false);
   }
   #[inline]
-  pub fn add_replicas(&mut self, replicas: u8) {
-    self.fbb_.push_slot::<u8>(Destination::VT_REPLICAS, replicas, 0);
+  pub fn add_layout(&mut self, layout: &Layout) {
+    self.fbb_.push_slot_always::<&Layout>(Destination::VT_LAYOUT, layout);
+  }
+  #[inline]
+  pub fn add_modified_unix_ms(&mut self, modified_unix_ms: u64) {
+    self.fbb_.push_slot_always::<u64>(Destination::VT_MODIFIED_UNIX_MS, modified_unix_ms);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> DestinationBuilder<'a, 'b, A> {
@@ -7705,6 +15376,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> DestinationBuilder<'a, 'b, A>
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Destination<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Destination::VT_PATH,"path");
+    self.fbb_.required(o, Destination::VT_LAYOUT,"layout");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -7715,7 +15387,8 @@ impl ::core::fmt::Debug for Destination<'_> {
       ds.field("path", &self.path());
       ds.field("is_directory", &self.is_directory());
       ds.field("replace", &self.replace());
-      ds.field("replicas", &self.replicas());
+      ds.field("layout", &self.layout());
+      ds.field("modified_unix_ms", &self.modified_unix_ms());
       ds.finish()
   }
 }
@@ -7724,7 +15397,8 @@ pub struct DestinationT {
   pub path: alloc::string::String,
   pub is_directory: bool,
   pub replace: bool,
-  pub replicas: u8,
+  pub layout: LayoutT,
+  pub modified_unix_ms: Option<u64>,
 }
 impl Default for DestinationT {
   fn default() -> Self {
@@ -7732,7 +15406,8 @@ impl Default for DestinationT {
       path: alloc::string::ToString::to_string(""),
       is_directory: false,
       replace: false,
-      replicas: 0,
+      layout: Default::default(),
+      modified_unix_ms: None,
     }
   }
 }
@@ -7747,12 +15422,15 @@ impl DestinationT {
     });
     let is_directory = self.is_directory;
     let replace = self.replace;
-    let replicas = self.replicas;
+    let layout_tmp = Some(self.layout.pack());
+    let layout = layout_tmp.as_ref();
+    let modified_unix_ms = self.modified_unix_ms;
     Destination::create(_fbb, &DestinationArgs{
       path,
       is_directory,
       replace,
-      replicas,
+      layout,
+      modified_unix_ms,
     })
   }
 }
@@ -7890,6 +15568,7 @@ impl PartT {
 pub enum CheckDestinationOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
+/// Whether a file of `bytes` could be closed there now.
 pub struct CheckDestination<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -7904,6 +15583,7 @@ impl<'a> ::flatbuffers::Follow<'a> for CheckDestination<'a> {
 
 impl<'a> CheckDestination<'a> {
   pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -7915,6 +15595,7 @@ impl<'a> CheckDestination<'a> {
     args: &'args CheckDestinationArgs<'args>
   ) -> ::flatbuffers::WIPOffset<CheckDestination<'bldr>> {
     let mut builder = CheckDestinationBuilder::new(_fbb);
+    builder.add_bytes(args.bytes);
     if let Some(x) = args.destination { builder.add_destination(x); }
     builder.finish()
   }
@@ -7924,8 +15605,10 @@ impl<'a> CheckDestination<'a> {
       let x = self.destination();
       alloc::boxed::Box::new(x.unpack())
     };
+    let bytes = self.bytes();
     CheckDestinationT {
       destination,
+      bytes,
     }
   }
 
@@ -7936,6 +15619,13 @@ impl<'a> CheckDestination<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Destination>>(CheckDestination::VT_DESTINATION, None).unwrap()}
   }
+  #[inline]
+  pub fn bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(CheckDestination::VT_BYTES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for CheckDestination<'_> {
@@ -7945,18 +15635,21 @@ impl ::flatbuffers::Verifiable for CheckDestination<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Destination>>("destination", Self::VT_DESTINATION, true)?
+     .visit_field::<u64>("bytes", Self::VT_BYTES, false)?
      .finish();
     Ok(())
   }
 }
 pub struct CheckDestinationArgs<'a> {
     pub destination: Option<::flatbuffers::WIPOffset<Destination<'a>>>,
+    pub bytes: u64,
 }
 impl<'a> Default for CheckDestinationArgs<'a> {
   #[inline]
   fn default() -> Self {
     CheckDestinationArgs {
       destination: None, // required field
+      bytes: 0,
     }
   }
 }
@@ -7969,6 +15662,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CheckDestinationBuilder<'a, '
   #[inline]
   pub fn add_destination(&mut self, destination: ::flatbuffers::WIPOffset<Destination<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Destination>>(CheckDestination::VT_DESTINATION, destination);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: u64) {
+    self.fbb_.push_slot::<u64>(CheckDestination::VT_BYTES, bytes, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CheckDestinationBuilder<'a, 'b, A> {
@@ -7990,17 +15687,20 @@ impl ::core::fmt::Debug for CheckDestination<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("CheckDestination");
       ds.field("destination", &self.destination());
+      ds.field("bytes", &self.bytes());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct CheckDestinationT {
   pub destination: alloc::boxed::Box<DestinationT>,
+  pub bytes: u64,
 }
 impl Default for CheckDestinationT {
   fn default() -> Self {
     Self {
       destination: Default::default(),
+      bytes: 0,
     }
   }
 }
@@ -8013,15 +15713,17 @@ impl CheckDestinationT {
       let x = &self.destination;
       x.pack(_fbb)
     });
+    let bytes = self.bytes;
     CheckDestination::create(_fbb, &CheckDestinationArgs{
       destination,
+      bytes,
     })
   }
 }
 pub enum CloseFileOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Makes the blocks a file, and ends the lease that they were written under.
+/// Makes the blocks a file, and ends the lease that they were written under, unless other files share it.
 pub struct CloseFile<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -8036,8 +15738,9 @@ impl<'a> ::flatbuffers::Follow<'a> for CloseFile<'a> {
 
 impl<'a> CloseFile<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
-  pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 6;
-  pub const VT_PART: ::flatbuffers::VOffsetT = 8;
+  pub const VT_KEEP_LEASE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PART: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8052,11 +15755,13 @@ impl<'a> CloseFile<'a> {
     builder.add_lease(args.lease);
     if let Some(x) = args.part { builder.add_part(x); }
     if let Some(x) = args.destination { builder.add_destination(x); }
+    builder.add_keep_lease(args.keep_lease);
     builder.finish()
   }
 
   pub fn unpack(&self) -> CloseFileT {
     let lease = self.lease();
+    let keep_lease = self.keep_lease();
     let destination = {
       let x = self.destination();
       alloc::boxed::Box::new(x.unpack())
@@ -8067,6 +15772,7 @@ impl<'a> CloseFile<'a> {
     };
     CloseFileT {
       lease,
+      keep_lease,
       destination,
       part,
     }
@@ -8078,6 +15784,13 @@ impl<'a> CloseFile<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(CloseFile::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn keep_lease(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(CloseFile::VT_KEEP_LEASE, Some(false)).unwrap()}
   }
   #[inline]
   pub fn destination(&self) -> Destination<'a> {
@@ -8102,6 +15815,7 @@ impl ::flatbuffers::Verifiable for CloseFile<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<bool>("keep_lease", Self::VT_KEEP_LEASE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Destination>>("destination", Self::VT_DESTINATION, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Part>>("part", Self::VT_PART, true)?
      .finish();
@@ -8110,6 +15824,7 @@ impl ::flatbuffers::Verifiable for CloseFile<'_> {
 }
 pub struct CloseFileArgs<'a> {
     pub lease: u64,
+    pub keep_lease: bool,
     pub destination: Option<::flatbuffers::WIPOffset<Destination<'a>>>,
     pub part: Option<::flatbuffers::WIPOffset<Part<'a>>>,
 }
@@ -8118,6 +15833,7 @@ impl<'a> Default for CloseFileArgs<'a> {
   fn default() -> Self {
     CloseFileArgs {
       lease: 0,
+      keep_lease: false,
       destination: None, // required field
       part: None, // required field
     }
@@ -8132,6 +15848,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CloseFileBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_lease(&mut self, lease: u64) {
     self.fbb_.push_slot::<u64>(CloseFile::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_keep_lease(&mut self, keep_lease: bool) {
+    self.fbb_.push_slot::<bool>(CloseFile::VT_KEEP_LEASE, keep_lease, false);
   }
   #[inline]
   pub fn add_destination(&mut self, destination: ::flatbuffers::WIPOffset<Destination<'b >>) {
@@ -8162,6 +15882,7 @@ impl ::core::fmt::Debug for CloseFile<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("CloseFile");
       ds.field("lease", &self.lease());
+      ds.field("keep_lease", &self.keep_lease());
       ds.field("destination", &self.destination());
       ds.field("part", &self.part());
       ds.finish()
@@ -8170,6 +15891,7 @@ impl ::core::fmt::Debug for CloseFile<'_> {
 #[derive(Debug, Clone, PartialEq)]
 pub struct CloseFileT {
   pub lease: u64,
+  pub keep_lease: bool,
   pub destination: alloc::boxed::Box<DestinationT>,
   pub part: alloc::boxed::Box<PartT>,
 }
@@ -8177,6 +15899,7 @@ impl Default for CloseFileT {
   fn default() -> Self {
     Self {
       lease: 0,
+      keep_lease: false,
       destination: Default::default(),
       part: Default::default(),
     }
@@ -8188,6 +15911,7 @@ impl CloseFileT {
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<CloseFile<'b>> {
     let lease = self.lease;
+    let keep_lease = self.keep_lease;
     let destination = Some({
       let x = &self.destination;
       x.pack(_fbb)
@@ -8198,6 +15922,7 @@ impl CloseFileT {
     });
     CloseFile::create(_fbb, &CloseFileArgs{
       lease,
+      keep_lease,
       destination,
       part,
     })
@@ -8206,7 +15931,7 @@ impl CloseFileT {
 pub enum AllocateBlockOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Names a new block and picks its chain, starting at `near` and leaving out `avoid`.
+/// Names a new block and picks its chain, leaving out `avoid`. It starts at the caller's node, unless `elsewhere`.
 pub struct AllocateBlock<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -8222,8 +15947,10 @@ impl<'a> ::flatbuffers::Follow<'a> for AllocateBlock<'a> {
 impl<'a> AllocateBlock<'a> {
   pub const VT_OWNER: ::flatbuffers::VOffsetT = 4;
   pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 6;
-  pub const VT_NEAR: ::flatbuffers::VOffsetT = 8;
-  pub const VT_AVOID: ::flatbuffers::VOffsetT = 10;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ELSEWHERE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_AVOID: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CHECK: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8235,9 +15962,11 @@ impl<'a> AllocateBlock<'a> {
     args: &'args AllocateBlockArgs<'args>
   ) -> ::flatbuffers::WIPOffset<AllocateBlock<'bldr>> {
     let mut builder = AllocateBlockBuilder::new(_fbb);
-    builder.add_near(args.near);
+    builder.add_bytes(args.bytes);
     builder.add_owner(args.owner);
+    if let Some(x) = args.check { builder.add_check(x); }
     if let Some(x) = args.avoid { builder.add_avoid(x); }
+    builder.add_elsewhere(args.elsewhere);
     builder.add_replicas(args.replicas);
     builder.finish()
   }
@@ -8245,16 +15974,22 @@ impl<'a> AllocateBlock<'a> {
   pub fn unpack(&self) -> AllocateBlockT {
     let owner = self.owner();
     let replicas = self.replicas();
-    let near = self.near();
+    let bytes = self.bytes();
+    let elsewhere = self.elsewhere();
     let avoid = {
       let x = self.avoid();
       x.into_iter().collect()
     };
+    let check = self.check().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
     AllocateBlockT {
       owner,
       replicas,
-      near,
+      bytes,
+      elsewhere,
       avoid,
+      check,
     }
   }
 
@@ -8273,11 +16008,18 @@ impl<'a> AllocateBlock<'a> {
     unsafe { self._tab.get::<u8>(AllocateBlock::VT_REPLICAS, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn near(&self) -> u64 {
+  pub fn bytes(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(AllocateBlock::VT_NEAR, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(AllocateBlock::VT_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn elsewhere(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(AllocateBlock::VT_ELSEWHERE, Some(false)).unwrap()}
   }
   #[inline]
   pub fn avoid(&self) -> ::flatbuffers::Vector<'a, u64> {
@@ -8285,6 +16027,13 @@ impl<'a> AllocateBlock<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(AllocateBlock::VT_AVOID, None).unwrap()}
+  }
+  #[inline]
+  pub fn check(&self) -> Option<CheckDestination<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<CheckDestination>>(AllocateBlock::VT_CHECK, None)}
   }
 }
 
@@ -8296,8 +16045,10 @@ impl ::flatbuffers::Verifiable for AllocateBlock<'_> {
     v.visit_table(pos)?
      .visit_field::<u64>("owner", Self::VT_OWNER, false)?
      .visit_field::<u8>("replicas", Self::VT_REPLICAS, false)?
-     .visit_field::<u64>("near", Self::VT_NEAR, false)?
+     .visit_field::<u64>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<bool>("elsewhere", Self::VT_ELSEWHERE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("avoid", Self::VT_AVOID, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<CheckDestination>>("check", Self::VT_CHECK, false)?
      .finish();
     Ok(())
   }
@@ -8305,8 +16056,10 @@ impl ::flatbuffers::Verifiable for AllocateBlock<'_> {
 pub struct AllocateBlockArgs<'a> {
     pub owner: u64,
     pub replicas: u8,
-    pub near: u64,
+    pub bytes: u64,
+    pub elsewhere: bool,
     pub avoid: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub check: Option<::flatbuffers::WIPOffset<CheckDestination<'a>>>,
 }
 impl<'a> Default for AllocateBlockArgs<'a> {
   #[inline]
@@ -8314,8 +16067,10 @@ impl<'a> Default for AllocateBlockArgs<'a> {
     AllocateBlockArgs {
       owner: 0,
       replicas: 0,
-      near: 0,
+      bytes: 0,
+      elsewhere: false,
       avoid: None, // required field
+      check: None,
     }
   }
 }
@@ -8334,12 +16089,20 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AllocateBlockBuilder<'a, 'b, 
     self.fbb_.push_slot::<u8>(AllocateBlock::VT_REPLICAS, replicas, 0);
   }
   #[inline]
-  pub fn add_near(&mut self, near: u64) {
-    self.fbb_.push_slot::<u64>(AllocateBlock::VT_NEAR, near, 0);
+  pub fn add_bytes(&mut self, bytes: u64) {
+    self.fbb_.push_slot::<u64>(AllocateBlock::VT_BYTES, bytes, 0);
+  }
+  #[inline]
+  pub fn add_elsewhere(&mut self, elsewhere: bool) {
+    self.fbb_.push_slot::<bool>(AllocateBlock::VT_ELSEWHERE, elsewhere, false);
   }
   #[inline]
   pub fn add_avoid(&mut self, avoid: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AllocateBlock::VT_AVOID, avoid);
+  }
+  #[inline]
+  pub fn add_check(&mut self, check: ::flatbuffers::WIPOffset<CheckDestination<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<CheckDestination>>(AllocateBlock::VT_CHECK, check);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AllocateBlockBuilder<'a, 'b, A> {
@@ -8362,8 +16125,10 @@ impl ::core::fmt::Debug for AllocateBlock<'_> {
     let mut ds = f.debug_struct("AllocateBlock");
       ds.field("owner", &self.owner());
       ds.field("replicas", &self.replicas());
-      ds.field("near", &self.near());
+      ds.field("bytes", &self.bytes());
+      ds.field("elsewhere", &self.elsewhere());
       ds.field("avoid", &self.avoid());
+      ds.field("check", &self.check());
       ds.finish()
   }
 }
@@ -8371,16 +16136,20 @@ impl ::core::fmt::Debug for AllocateBlock<'_> {
 pub struct AllocateBlockT {
   pub owner: u64,
   pub replicas: u8,
-  pub near: u64,
+  pub bytes: u64,
+  pub elsewhere: bool,
   pub avoid: alloc::vec::Vec<u64>,
+  pub check: Option<alloc::boxed::Box<CheckDestinationT>>,
 }
 impl Default for AllocateBlockT {
   fn default() -> Self {
     Self {
       owner: 0,
       replicas: 0,
-      near: 0,
+      bytes: 0,
+      elsewhere: false,
       avoid: Default::default(),
+      check: None,
     }
   }
 }
@@ -8391,16 +16160,154 @@ impl AllocateBlockT {
   ) -> ::flatbuffers::WIPOffset<AllocateBlock<'b>> {
     let owner = self.owner;
     let replicas = self.replicas;
-    let near = self.near;
+    let bytes = self.bytes;
+    let elsewhere = self.elsewhere;
     let avoid = Some({
       let x = &self.avoid;
       _fbb.create_vector(x)
     });
+    let check = self.check.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     AllocateBlock::create(_fbb, &AllocateBlockArgs{
       owner,
       replicas,
-      near,
+      bytes,
+      elsewhere,
       avoid,
+      check,
+    })
+  }
+}
+pub enum CheckChainOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Fails, and names the node, if one of a chain's should be given up.
+pub struct CheckChain<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CheckChain<'a> {
+  type Inner = CheckChain<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CheckChain<'a> {
+  pub const VT_NODES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CheckChain { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CheckChainArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CheckChain<'bldr>> {
+    let mut builder = CheckChainBuilder::new(_fbb);
+    if let Some(x) = args.nodes { builder.add_nodes(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CheckChainT {
+    let nodes = {
+      let x = self.nodes();
+      x.into_iter().collect()
+    };
+    CheckChainT {
+      nodes,
+    }
+  }
+
+  #[inline]
+  pub fn nodes(&self) -> ::flatbuffers::Vector<'a, u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(CheckChain::VT_NODES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CheckChain<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("nodes", Self::VT_NODES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CheckChainArgs<'a> {
+    pub nodes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+}
+impl<'a> Default for CheckChainArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CheckChainArgs {
+      nodes: None, // required field
+    }
+  }
+}
+
+pub struct CheckChainBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CheckChainBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_nodes(&mut self, nodes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CheckChain::VT_NODES, nodes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CheckChainBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CheckChainBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CheckChain<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, CheckChain::VT_NODES,"nodes");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CheckChain<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CheckChain");
+      ds.field("nodes", &self.nodes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CheckChainT {
+  pub nodes: alloc::vec::Vec<u64>,
+}
+impl Default for CheckChainT {
+  fn default() -> Self {
+    Self {
+      nodes: Default::default(),
+    }
+  }
+}
+impl CheckChainT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<CheckChain<'b>> {
+    let nodes = Some({
+      let x = &self.nodes;
+      _fbb.create_vector(x)
+    });
+    CheckChain::create(_fbb, &CheckChainArgs{
+      nodes,
     })
   }
 }
@@ -8560,6 +16467,7 @@ pub enum OpenBlockOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// Opens a stream for the block's packets, here and on each place in `downstream`.
+/// A copy yields to clients, and takes the place of any replica there once it is synced.
 pub struct OpenBlock<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -8576,6 +16484,7 @@ impl<'a> OpenBlock<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_CAPACITY: ::flatbuffers::VOffsetT = 6;
   pub const VT_DOWNSTREAM: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IS_COPY: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -8590,6 +16499,7 @@ impl<'a> OpenBlock<'a> {
     builder.add_capacity(args.capacity);
     if let Some(x) = args.downstream { builder.add_downstream(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_copy(args.is_copy);
     builder.finish()
   }
 
@@ -8603,10 +16513,12 @@ impl<'a> OpenBlock<'a> {
       let x = self.downstream();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let is_copy = self.is_copy();
     OpenBlockT {
       name,
       capacity,
       downstream,
+      is_copy,
     }
   }
 
@@ -8631,6 +16543,13 @@ impl<'a> OpenBlock<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place>>>>(OpenBlock::VT_DOWNSTREAM, None).unwrap()}
   }
+  #[inline]
+  pub fn is_copy(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(OpenBlock::VT_IS_COPY, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for OpenBlock<'_> {
@@ -8642,6 +16561,7 @@ impl ::flatbuffers::Verifiable for OpenBlock<'_> {
      .visit_field::<BlockName>("name", Self::VT_NAME, true)?
      .visit_field::<u64>("capacity", Self::VT_CAPACITY, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Place>>>>("downstream", Self::VT_DOWNSTREAM, true)?
+     .visit_field::<bool>("is_copy", Self::VT_IS_COPY, false)?
      .finish();
     Ok(())
   }
@@ -8650,6 +16570,7 @@ pub struct OpenBlockArgs<'a> {
     pub name: Option<&'a BlockName>,
     pub capacity: u64,
     pub downstream: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>>>>,
+    pub is_copy: bool,
 }
 impl<'a> Default for OpenBlockArgs<'a> {
   #[inline]
@@ -8658,6 +16579,7 @@ impl<'a> Default for OpenBlockArgs<'a> {
       name: None, // required field
       capacity: 0,
       downstream: None, // required field
+      is_copy: false,
     }
   }
 }
@@ -8678,6 +16600,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OpenBlockBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_downstream(&mut self, downstream: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Place<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OpenBlock::VT_DOWNSTREAM, downstream);
+  }
+  #[inline]
+  pub fn add_is_copy(&mut self, is_copy: bool) {
+    self.fbb_.push_slot::<bool>(OpenBlock::VT_IS_COPY, is_copy, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OpenBlockBuilder<'a, 'b, A> {
@@ -8702,6 +16628,7 @@ impl ::core::fmt::Debug for OpenBlock<'_> {
       ds.field("name", &self.name());
       ds.field("capacity", &self.capacity());
       ds.field("downstream", &self.downstream());
+      ds.field("is_copy", &self.is_copy());
       ds.finish()
   }
 }
@@ -8710,6 +16637,7 @@ pub struct OpenBlockT {
   pub name: BlockNameT,
   pub capacity: u64,
   pub downstream: alloc::vec::Vec<PlaceT>,
+  pub is_copy: bool,
 }
 impl Default for OpenBlockT {
   fn default() -> Self {
@@ -8717,6 +16645,7 @@ impl Default for OpenBlockT {
       name: Default::default(),
       capacity: 0,
       downstream: Default::default(),
+      is_copy: false,
     }
   }
 }
@@ -8732,10 +16661,12 @@ impl OpenBlockT {
       let x = &self.downstream;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let is_copy = self.is_copy;
     OpenBlock::create(_fbb, &OpenBlockArgs{
       name,
       capacity,
       downstream,
+      is_copy,
     })
   }
 }
@@ -8989,6 +16920,196 @@ impl SyncBlockT {
     })
   }
 }
+pub enum StoreBlockOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Opens, writes and syncs a block of one packet.
+pub struct StoreBlock<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StoreBlock<'a> {
+  type Inner = StoreBlock<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StoreBlock<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PACKET: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DOWNSTREAM: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StoreBlock { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StoreBlockArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StoreBlock<'bldr>> {
+    let mut builder = StoreBlockBuilder::new(_fbb);
+    if let Some(x) = args.downstream { builder.add_downstream(x); }
+    if let Some(x) = args.packet { builder.add_packet(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StoreBlockT {
+    let name = {
+      let x = self.name();
+      x.unpack()
+    };
+    let packet = {
+      let x = self.packet();
+      x.into_iter().collect()
+    };
+    let downstream = {
+      let x = self.downstream();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    StoreBlockT {
+      name,
+      packet,
+      downstream,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a BlockName {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<BlockName>(StoreBlock::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn packet(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(StoreBlock::VT_PACKET, None).unwrap()}
+  }
+  #[inline]
+  pub fn downstream(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place>>>>(StoreBlock::VT_DOWNSTREAM, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StoreBlock<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<BlockName>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("packet", Self::VT_PACKET, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Place>>>>("downstream", Self::VT_DOWNSTREAM, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StoreBlockArgs<'a> {
+    pub name: Option<&'a BlockName>,
+    pub packet: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub downstream: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>>>>,
+}
+impl<'a> Default for StoreBlockArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StoreBlockArgs {
+      name: None, // required field
+      packet: None, // required field
+      downstream: None, // required field
+    }
+  }
+}
+
+pub struct StoreBlockBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StoreBlockBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: &BlockName) {
+    self.fbb_.push_slot_always::<&BlockName>(StoreBlock::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_packet(&mut self, packet: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StoreBlock::VT_PACKET, packet);
+  }
+  #[inline]
+  pub fn add_downstream(&mut self, downstream: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Place<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StoreBlock::VT_DOWNSTREAM, downstream);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StoreBlockBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StoreBlockBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StoreBlock<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StoreBlock::VT_NAME,"name");
+    self.fbb_.required(o, StoreBlock::VT_PACKET,"packet");
+    self.fbb_.required(o, StoreBlock::VT_DOWNSTREAM,"downstream");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StoreBlock<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StoreBlock");
+      ds.field("name", &self.name());
+      ds.field("packet", &self.packet());
+      ds.field("downstream", &self.downstream());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StoreBlockT {
+  pub name: BlockNameT,
+  pub packet: alloc::vec::Vec<u8>,
+  pub downstream: alloc::vec::Vec<PlaceT>,
+}
+impl Default for StoreBlockT {
+  fn default() -> Self {
+    Self {
+      name: Default::default(),
+      packet: Default::default(),
+      downstream: Default::default(),
+    }
+  }
+}
+impl StoreBlockT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StoreBlock<'b>> {
+    let name_tmp = Some(self.name.pack());
+    let name = name_tmp.as_ref();
+    let packet = Some({
+      let x = &self.packet;
+      _fbb.create_vector(x)
+    });
+    let downstream = Some({
+      let x = &self.downstream;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    StoreBlock::create(_fbb, &StoreBlockArgs{
+      name,
+      packet,
+      downstream,
+    })
+  }
+}
 pub enum ReadPacketsOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -9161,6 +17282,159 @@ impl ReadPacketsT {
     ReadPackets::create(_fbb, &ReadPacketsArgs{
       name,
       offset,
+      length,
+    })
+  }
+}
+pub enum VerifyBlockOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Reads and checks the replica's first `length` bytes where they lie.
+pub struct VerifyBlock<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for VerifyBlock<'a> {
+  type Inner = VerifyBlock<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> VerifyBlock<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_LENGTH: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    VerifyBlock { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args VerifyBlockArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<VerifyBlock<'bldr>> {
+    let mut builder = VerifyBlockBuilder::new(_fbb);
+    builder.add_length(args.length);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> VerifyBlockT {
+    let name = {
+      let x = self.name();
+      x.unpack()
+    };
+    let length = self.length();
+    VerifyBlockT {
+      name,
+      length,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a BlockName {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<BlockName>(VerifyBlock::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn length(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(VerifyBlock::VT_LENGTH, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for VerifyBlock<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<BlockName>("name", Self::VT_NAME, true)?
+     .visit_field::<u64>("length", Self::VT_LENGTH, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct VerifyBlockArgs<'a> {
+    pub name: Option<&'a BlockName>,
+    pub length: u64,
+}
+impl<'a> Default for VerifyBlockArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    VerifyBlockArgs {
+      name: None, // required field
+      length: 0,
+    }
+  }
+}
+
+pub struct VerifyBlockBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> VerifyBlockBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: &BlockName) {
+    self.fbb_.push_slot_always::<&BlockName>(VerifyBlock::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_length(&mut self, length: u64) {
+    self.fbb_.push_slot::<u64>(VerifyBlock::VT_LENGTH, length, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> VerifyBlockBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    VerifyBlockBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<VerifyBlock<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, VerifyBlock::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for VerifyBlock<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("VerifyBlock");
+      ds.field("name", &self.name());
+      ds.field("length", &self.length());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct VerifyBlockT {
+  pub name: BlockNameT,
+  pub length: u64,
+}
+impl Default for VerifyBlockT {
+  fn default() -> Self {
+    Self {
+      name: Default::default(),
+      length: 0,
+    }
+  }
+}
+impl VerifyBlockT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<VerifyBlock<'b>> {
+    let name_tmp = Some(self.name.pack());
+    let name = name_tmp.as_ref();
+    let length = self.length;
+    VerifyBlock::create(_fbb, &VerifyBlockArgs{
+      name,
       length,
     })
   }
@@ -14772,6 +23046,8 @@ impl<'a> RequestEnvelope<'a> {
   pub const VT_PRINCIPAL: ::flatbuffers::VOffsetT = 12;
   pub const VT_FENCES: ::flatbuffers::VOffsetT = 14;
   pub const VT_GRANT: ::flatbuffers::VOffsetT = 16;
+  pub const VT_ANSWERED_BELOW: ::flatbuffers::VOffsetT = 18;
+  pub const VT_ORIGIN: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14783,6 +23059,8 @@ impl<'a> RequestEnvelope<'a> {
     args: &'args RequestEnvelopeArgs<'args>
   ) -> ::flatbuffers::WIPOffset<RequestEnvelope<'bldr>> {
     let mut builder = RequestEnvelopeBuilder::new(_fbb);
+    builder.add_answered_below(args.answered_below);
+    if let Some(x) = args.origin { builder.add_origin(x); }
     if let Some(x) = args.grant { builder.add_grant(x); }
     if let Some(x) = args.fences { builder.add_fences(x); }
     if let Some(x) = args.principal { builder.add_principal(x); }
@@ -14811,9 +23089,34 @@ impl<'a> RequestEnvelope<'a> {
             .expect("Invalid union table, expected `Request::ReleaseLease`.")
             .unpack()
       )),
-      Request::Found => RequestT::Found(alloc::boxed::Box::new(
-        self.request_as_found()
-            .expect("Invalid union table, expected `Request::Found`.")
+      Request::GetMember => RequestT::GetMember(alloc::boxed::Box::new(
+        self.request_as_get_member()
+            .expect("Invalid union table, expected `Request::GetMember`.")
+            .unpack()
+      )),
+      Request::ChangeMember => RequestT::ChangeMember(alloc::boxed::Box::new(
+        self.request_as_change_member()
+            .expect("Invalid union table, expected `Request::ChangeMember`.")
+            .unpack()
+      )),
+      Request::RaftCall => RequestT::RaftCall(alloc::boxed::Box::new(
+        self.request_as_raft_call()
+            .expect("Invalid union table, expected `Request::RaftCall`.")
+            .unpack()
+      )),
+      Request::BeginReign => RequestT::BeginReign(alloc::boxed::Box::new(
+        self.request_as_begin_reign()
+            .expect("Invalid union table, expected `Request::BeginReign`.")
+            .unpack()
+      )),
+      Request::ReadBackup => RequestT::ReadBackup(alloc::boxed::Box::new(
+        self.request_as_read_backup()
+            .expect("Invalid union table, expected `Request::ReadBackup`.")
+            .unpack()
+      )),
+      Request::RestorePiece => RequestT::RestorePiece(alloc::boxed::Box::new(
+        self.request_as_restore_piece()
+            .expect("Invalid union table, expected `Request::RestorePiece`.")
             .unpack()
       )),
       Request::Join => RequestT::Join(alloc::boxed::Box::new(
@@ -14824,6 +23127,36 @@ impl<'a> RequestEnvelope<'a> {
       Request::Heartbeat => RequestT::Heartbeat(alloc::boxed::Box::new(
         self.request_as_heartbeat()
             .expect("Invalid union table, expected `Request::Heartbeat`.")
+            .unpack()
+      )),
+      Request::SetDraining => RequestT::SetDraining(alloc::boxed::Box::new(
+        self.request_as_set_draining()
+            .expect("Invalid union table, expected `Request::SetDraining`.")
+            .unpack()
+      )),
+      Request::ForgetNode => RequestT::ForgetNode(alloc::boxed::Box::new(
+        self.request_as_forget_node()
+            .expect("Invalid union table, expected `Request::ForgetNode`.")
+            .unpack()
+      )),
+      Request::RetireDisk => RequestT::RetireDisk(alloc::boxed::Box::new(
+        self.request_as_retire_disk()
+            .expect("Invalid union table, expected `Request::RetireDisk`.")
+            .unpack()
+      )),
+      Request::SetSafeMode => RequestT::SetSafeMode(alloc::boxed::Box::new(
+        self.request_as_set_safe_mode()
+            .expect("Invalid union table, expected `Request::SetSafeMode`.")
+            .unpack()
+      )),
+      Request::PurgeQuarantine => RequestT::PurgeQuarantine(alloc::boxed::Box::new(
+        self.request_as_purge_quarantine()
+            .expect("Invalid union table, expected `Request::PurgeQuarantine`.")
+            .unpack()
+      )),
+      Request::Rebalance => RequestT::Rebalance(alloc::boxed::Box::new(
+        self.request_as_rebalance()
+            .expect("Invalid union table, expected `Request::Rebalance`.")
             .unpack()
       )),
       Request::GetStatus => RequestT::GetStatus(alloc::boxed::Box::new(
@@ -14856,6 +23189,46 @@ impl<'a> RequestEnvelope<'a> {
             .expect("Invalid union table, expected `Request::Remove`.")
             .unpack()
       )),
+      Request::Rename => RequestT::Rename(alloc::boxed::Box::new(
+        self.request_as_rename()
+            .expect("Invalid union table, expected `Request::Rename`.")
+            .unpack()
+      )),
+      Request::Concatenate => RequestT::Concatenate(alloc::boxed::Box::new(
+        self.request_as_concatenate()
+            .expect("Invalid union table, expected `Request::Concatenate`.")
+            .unpack()
+      )),
+      Request::SetReplicas => RequestT::SetReplicas(alloc::boxed::Box::new(
+        self.request_as_set_replicas()
+            .expect("Invalid union table, expected `Request::SetReplicas`.")
+            .unpack()
+      )),
+      Request::SetQuota => RequestT::SetQuota(alloc::boxed::Box::new(
+        self.request_as_set_quota()
+            .expect("Invalid union table, expected `Request::SetQuota`.")
+            .unpack()
+      )),
+      Request::ListTrash => RequestT::ListTrash(alloc::boxed::Box::new(
+        self.request_as_list_trash()
+            .expect("Invalid union table, expected `Request::ListTrash`.")
+            .unpack()
+      )),
+      Request::RestoreTrashed => RequestT::RestoreTrashed(alloc::boxed::Box::new(
+        self.request_as_restore_trashed()
+            .expect("Invalid union table, expected `Request::RestoreTrashed`.")
+            .unpack()
+      )),
+      Request::EmptyTrash => RequestT::EmptyTrash(alloc::boxed::Box::new(
+        self.request_as_empty_trash()
+            .expect("Invalid union table, expected `Request::EmptyTrash`.")
+            .unpack()
+      )),
+      Request::Reap => RequestT::Reap(alloc::boxed::Box::new(
+        self.request_as_reap()
+            .expect("Invalid union table, expected `Request::Reap`.")
+            .unpack()
+      )),
       Request::CheckDestination => RequestT::CheckDestination(alloc::boxed::Box::new(
         self.request_as_check_destination()
             .expect("Invalid union table, expected `Request::CheckDestination`.")
@@ -14869,6 +23242,11 @@ impl<'a> RequestEnvelope<'a> {
       Request::AllocateBlock => RequestT::AllocateBlock(alloc::boxed::Box::new(
         self.request_as_allocate_block()
             .expect("Invalid union table, expected `Request::AllocateBlock`.")
+            .unpack()
+      )),
+      Request::CheckChain => RequestT::CheckChain(alloc::boxed::Box::new(
+        self.request_as_check_chain()
+            .expect("Invalid union table, expected `Request::CheckChain`.")
             .unpack()
       )),
       Request::LocateBlock => RequestT::LocateBlock(alloc::boxed::Box::new(
@@ -14891,9 +23269,19 @@ impl<'a> RequestEnvelope<'a> {
             .expect("Invalid union table, expected `Request::SyncBlock`.")
             .unpack()
       )),
+      Request::StoreBlock => RequestT::StoreBlock(alloc::boxed::Box::new(
+        self.request_as_store_block()
+            .expect("Invalid union table, expected `Request::StoreBlock`.")
+            .unpack()
+      )),
       Request::ReadPackets => RequestT::ReadPackets(alloc::boxed::Box::new(
         self.request_as_read_packets()
             .expect("Invalid union table, expected `Request::ReadPackets`.")
+            .unpack()
+      )),
+      Request::VerifyBlock => RequestT::VerifyBlock(alloc::boxed::Box::new(
+        self.request_as_verify_block()
+            .expect("Invalid union table, expected `Request::VerifyBlock`.")
             .unpack()
       )),
       Request::GrantShuffle => RequestT::GrantShuffle(alloc::boxed::Box::new(
@@ -15001,6 +23389,10 @@ impl<'a> RequestEnvelope<'a> {
     let grant = self.grant().map(|x| {
       alloc::boxed::Box::new(x.unpack())
     });
+    let answered_below = self.answered_below();
+    let origin = self.origin().map(|x| {
+      x.unpack()
+    });
     RequestEnvelopeT {
       request,
       deadline_ms,
@@ -15008,6 +23400,8 @@ impl<'a> RequestEnvelope<'a> {
       principal,
       fences,
       grant,
+      answered_below,
+      origin,
     }
   }
 
@@ -15064,6 +23458,21 @@ impl<'a> RequestEnvelope<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Grant>>(RequestEnvelope::VT_GRANT, None)}
   }
+  /// The client no longer waits for any request with a lower sequence, so their answers can be forgotten.
+  #[inline]
+  pub fn answered_below(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RequestEnvelope::VT_ANSWERED_BELOW, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn origin(&self) -> Option<&'a Origin> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Origin>(RequestEnvelope::VT_ORIGIN, None)}
+  }
   #[inline]
   #[allow(non_snake_case)]
   pub fn request_as_acquire_lease(&self) -> Option<AcquireLease<'a>> {
@@ -15111,13 +23520,88 @@ impl<'a> RequestEnvelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn request_as_found(&self) -> Option<Found<'a>> {
-    if self.request_type() == Request::Found {
+  pub fn request_as_get_member(&self) -> Option<GetMember<'a>> {
+    if self.request_type() == Request::GetMember {
       self.request().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { Found::init_from_table(t) }
+       unsafe { GetMember::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_change_member(&self) -> Option<ChangeMember<'a>> {
+    if self.request_type() == Request::ChangeMember {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ChangeMember::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_raft_call(&self) -> Option<RaftCall<'a>> {
+    if self.request_type() == Request::RaftCall {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RaftCall::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_begin_reign(&self) -> Option<BeginReign<'a>> {
+    if self.request_type() == Request::BeginReign {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { BeginReign::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_read_backup(&self) -> Option<ReadBackup<'a>> {
+    if self.request_type() == Request::ReadBackup {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadBackup::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_restore_piece(&self) -> Option<RestorePiece<'a>> {
+    if self.request_type() == Request::RestorePiece {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RestorePiece::init_from_table(t) }
      })
     } else {
       None
@@ -15148,6 +23632,96 @@ impl<'a> RequestEnvelope<'a> {
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
        unsafe { Heartbeat::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_set_draining(&self) -> Option<SetDraining<'a>> {
+    if self.request_type() == Request::SetDraining {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetDraining::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_forget_node(&self) -> Option<ForgetNode<'a>> {
+    if self.request_type() == Request::ForgetNode {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ForgetNode::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_retire_disk(&self) -> Option<RetireDisk<'a>> {
+    if self.request_type() == Request::RetireDisk {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RetireDisk::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_set_safe_mode(&self) -> Option<SetSafeMode<'a>> {
+    if self.request_type() == Request::SetSafeMode {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetSafeMode::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_purge_quarantine(&self) -> Option<PurgeQuarantine<'a>> {
+    if self.request_type() == Request::PurgeQuarantine {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PurgeQuarantine::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_rebalance(&self) -> Option<Rebalance<'a>> {
+    if self.request_type() == Request::Rebalance {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Rebalance::init_from_table(t) }
      })
     } else {
       None
@@ -15246,6 +23820,126 @@ impl<'a> RequestEnvelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
+  pub fn request_as_rename(&self) -> Option<Rename<'a>> {
+    if self.request_type() == Request::Rename {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Rename::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_concatenate(&self) -> Option<Concatenate<'a>> {
+    if self.request_type() == Request::Concatenate {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Concatenate::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_set_replicas(&self) -> Option<SetReplicas<'a>> {
+    if self.request_type() == Request::SetReplicas {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetReplicas::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_set_quota(&self) -> Option<SetQuota<'a>> {
+    if self.request_type() == Request::SetQuota {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetQuota::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_list_trash(&self) -> Option<ListTrash<'a>> {
+    if self.request_type() == Request::ListTrash {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListTrash::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_restore_trashed(&self) -> Option<RestoreTrashed<'a>> {
+    if self.request_type() == Request::RestoreTrashed {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RestoreTrashed::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_empty_trash(&self) -> Option<EmptyTrash<'a>> {
+    if self.request_type() == Request::EmptyTrash {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { EmptyTrash::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_reap(&self) -> Option<Reap<'a>> {
+    if self.request_type() == Request::Reap {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Reap::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
   pub fn request_as_check_destination(&self) -> Option<CheckDestination<'a>> {
     if self.request_type() == Request::CheckDestination {
       self.request().map(|t| {
@@ -15283,6 +23977,21 @@ impl<'a> RequestEnvelope<'a> {
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
        unsafe { AllocateBlock::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_check_chain(&self) -> Option<CheckChain<'a>> {
+    if self.request_type() == Request::CheckChain {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CheckChain::init_from_table(t) }
      })
     } else {
       None
@@ -15351,6 +24060,21 @@ impl<'a> RequestEnvelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
+  pub fn request_as_store_block(&self) -> Option<StoreBlock<'a>> {
+    if self.request_type() == Request::StoreBlock {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StoreBlock::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
   pub fn request_as_read_packets(&self) -> Option<ReadPackets<'a>> {
     if self.request_type() == Request::ReadPackets {
       self.request().map(|t| {
@@ -15358,6 +24082,21 @@ impl<'a> RequestEnvelope<'a> {
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
        unsafe { ReadPackets::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_verify_block(&self) -> Option<VerifyBlock<'a>> {
+    if self.request_type() == Request::VerifyBlock {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { VerifyBlock::init_from_table(t) }
      })
     } else {
       None
@@ -15647,23 +24386,45 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
           Request::AcquireLease => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AcquireLease>>("Request::AcquireLease", pos),
           Request::RenewLease => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RenewLease>>("Request::RenewLease", pos),
           Request::ReleaseLease => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReleaseLease>>("Request::ReleaseLease", pos),
-          Request::Found => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Found>>("Request::Found", pos),
+          Request::GetMember => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GetMember>>("Request::GetMember", pos),
+          Request::ChangeMember => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeMember>>("Request::ChangeMember", pos),
+          Request::RaftCall => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RaftCall>>("Request::RaftCall", pos),
+          Request::BeginReign => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<BeginReign>>("Request::BeginReign", pos),
+          Request::ReadBackup => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadBackup>>("Request::ReadBackup", pos),
+          Request::RestorePiece => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RestorePiece>>("Request::RestorePiece", pos),
           Request::Join => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Join>>("Request::Join", pos),
           Request::Heartbeat => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Heartbeat>>("Request::Heartbeat", pos),
+          Request::SetDraining => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetDraining>>("Request::SetDraining", pos),
+          Request::ForgetNode => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ForgetNode>>("Request::ForgetNode", pos),
+          Request::RetireDisk => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RetireDisk>>("Request::RetireDisk", pos),
+          Request::SetSafeMode => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetSafeMode>>("Request::SetSafeMode", pos),
+          Request::PurgeQuarantine => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PurgeQuarantine>>("Request::PurgeQuarantine", pos),
+          Request::Rebalance => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Rebalance>>("Request::Rebalance", pos),
           Request::GetStatus => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GetStatus>>("Request::GetStatus", pos),
           Request::GetUsage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GetUsage>>("Request::GetUsage", pos),
           Request::Stat => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Stat>>("Request::Stat", pos),
           Request::List => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<List>>("Request::List", pos),
           Request::MakeDirectory => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<MakeDirectory>>("Request::MakeDirectory", pos),
           Request::Remove => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Remove>>("Request::Remove", pos),
+          Request::Rename => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Rename>>("Request::Rename", pos),
+          Request::Concatenate => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Concatenate>>("Request::Concatenate", pos),
+          Request::SetReplicas => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetReplicas>>("Request::SetReplicas", pos),
+          Request::SetQuota => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetQuota>>("Request::SetQuota", pos),
+          Request::ListTrash => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListTrash>>("Request::ListTrash", pos),
+          Request::RestoreTrashed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RestoreTrashed>>("Request::RestoreTrashed", pos),
+          Request::EmptyTrash => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EmptyTrash>>("Request::EmptyTrash", pos),
+          Request::Reap => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Reap>>("Request::Reap", pos),
           Request::CheckDestination => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CheckDestination>>("Request::CheckDestination", pos),
           Request::CloseFile => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CloseFile>>("Request::CloseFile", pos),
           Request::AllocateBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<AllocateBlock>>("Request::AllocateBlock", pos),
+          Request::CheckChain => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CheckChain>>("Request::CheckChain", pos),
           Request::LocateBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<LocateBlock>>("Request::LocateBlock", pos),
           Request::OpenBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OpenBlock>>("Request::OpenBlock", pos),
           Request::WritePackets => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WritePackets>>("Request::WritePackets", pos),
           Request::SyncBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SyncBlock>>("Request::SyncBlock", pos),
+          Request::StoreBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StoreBlock>>("Request::StoreBlock", pos),
           Request::ReadPackets => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadPackets>>("Request::ReadPackets", pos),
+          Request::VerifyBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<VerifyBlock>>("Request::VerifyBlock", pos),
           Request::GrantShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GrantShuffle>>("Request::GrantShuffle", pos),
           Request::ReservePush => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReservePush>>("Request::ReservePush", pos),
           Request::Push => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Push>>("Request::Push", pos),
@@ -15690,6 +24451,8 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("principal", Self::VT_PRINCIPAL, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("fences", Self::VT_FENCES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Grant>>("grant", Self::VT_GRANT, false)?
+     .visit_field::<u64>("answered_below", Self::VT_ANSWERED_BELOW, false)?
+     .visit_field::<Origin>("origin", Self::VT_ORIGIN, false)?
      .finish();
     Ok(())
   }
@@ -15702,6 +24465,8 @@ pub struct RequestEnvelopeArgs<'a> {
     pub principal: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub fences: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub grant: Option<::flatbuffers::WIPOffset<Grant<'a>>>,
+    pub answered_below: u64,
+    pub origin: Option<&'a Origin>,
 }
 impl<'a> Default for RequestEnvelopeArgs<'a> {
   #[inline]
@@ -15714,6 +24479,8 @@ impl<'a> Default for RequestEnvelopeArgs<'a> {
       principal: None,
       fences: None,
       grant: None,
+      answered_below: 0,
+      origin: None,
     }
   }
 }
@@ -15750,6 +24517,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RequestEnvelopeBuilder<'a, 'b
   #[inline]
   pub fn add_grant(&mut self, grant: ::flatbuffers::WIPOffset<Grant<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Grant>>(RequestEnvelope::VT_GRANT, grant);
+  }
+  #[inline]
+  pub fn add_answered_below(&mut self, answered_below: u64) {
+    self.fbb_.push_slot::<u64>(RequestEnvelope::VT_ANSWERED_BELOW, answered_below, 0);
+  }
+  #[inline]
+  pub fn add_origin(&mut self, origin: &Origin) {
+    self.fbb_.push_slot_always::<&Origin>(RequestEnvelope::VT_ORIGIN, origin);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RequestEnvelopeBuilder<'a, 'b, A> {
@@ -15792,8 +24567,43 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Request::Found => {
-          if let Some(x) = self.request_as_found() {
+        Request::GetMember => {
+          if let Some(x) = self.request_as_get_member() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::ChangeMember => {
+          if let Some(x) = self.request_as_change_member() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::RaftCall => {
+          if let Some(x) = self.request_as_raft_call() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::BeginReign => {
+          if let Some(x) = self.request_as_begin_reign() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::ReadBackup => {
+          if let Some(x) = self.request_as_read_backup() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::RestorePiece => {
+          if let Some(x) = self.request_as_restore_piece() {
             ds.field("request", &x)
           } else {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -15808,6 +24618,48 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
         },
         Request::Heartbeat => {
           if let Some(x) = self.request_as_heartbeat() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::SetDraining => {
+          if let Some(x) = self.request_as_set_draining() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::ForgetNode => {
+          if let Some(x) = self.request_as_forget_node() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::RetireDisk => {
+          if let Some(x) = self.request_as_retire_disk() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::SetSafeMode => {
+          if let Some(x) = self.request_as_set_safe_mode() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::PurgeQuarantine => {
+          if let Some(x) = self.request_as_purge_quarantine() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::Rebalance => {
+          if let Some(x) = self.request_as_rebalance() {
             ds.field("request", &x)
           } else {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -15855,6 +24707,62 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Request::Rename => {
+          if let Some(x) = self.request_as_rename() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::Concatenate => {
+          if let Some(x) = self.request_as_concatenate() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::SetReplicas => {
+          if let Some(x) = self.request_as_set_replicas() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::SetQuota => {
+          if let Some(x) = self.request_as_set_quota() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::ListTrash => {
+          if let Some(x) = self.request_as_list_trash() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::RestoreTrashed => {
+          if let Some(x) = self.request_as_restore_trashed() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::EmptyTrash => {
+          if let Some(x) = self.request_as_empty_trash() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::Reap => {
+          if let Some(x) = self.request_as_reap() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         Request::CheckDestination => {
           if let Some(x) = self.request_as_check_destination() {
             ds.field("request", &x)
@@ -15871,6 +24779,13 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
         },
         Request::AllocateBlock => {
           if let Some(x) = self.request_as_allocate_block() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::CheckChain => {
+          if let Some(x) = self.request_as_check_chain() {
             ds.field("request", &x)
           } else {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -15904,8 +24819,22 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Request::StoreBlock => {
+          if let Some(x) = self.request_as_store_block() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         Request::ReadPackets => {
           if let Some(x) = self.request_as_read_packets() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::VerifyBlock => {
+          if let Some(x) = self.request_as_verify_block() {
             ds.field("request", &x)
           } else {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -16047,6 +24976,8 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
       ds.field("principal", &self.principal());
       ds.field("fences", &self.fences());
       ds.field("grant", &self.grant());
+      ds.field("answered_below", &self.answered_below());
+      ds.field("origin", &self.origin());
       ds.finish()
   }
 }
@@ -16058,6 +24989,8 @@ pub struct RequestEnvelopeT {
   pub principal: Option<alloc::string::String>,
   pub fences: Option<alloc::vec::Vec<u64>>,
   pub grant: Option<alloc::boxed::Box<GrantT>>,
+  pub answered_below: u64,
+  pub origin: Option<OriginT>,
 }
 impl Default for RequestEnvelopeT {
   fn default() -> Self {
@@ -16068,6 +25001,8 @@ impl Default for RequestEnvelopeT {
       principal: None,
       fences: None,
       grant: None,
+      answered_below: 0,
+      origin: None,
     }
   }
 }
@@ -16090,6 +25025,9 @@ impl RequestEnvelopeT {
     let grant = self.grant.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let answered_below = self.answered_below;
+    let origin_tmp = self.origin.as_ref().map(|x| x.pack());
+    let origin = origin_tmp.as_ref();
     RequestEnvelope::create(_fbb, &RequestEnvelopeArgs{
       request_type,
       request,
@@ -16098,6 +25036,8 @@ impl RequestEnvelopeT {
       principal,
       fences,
       grant,
+      answered_below,
+      origin,
     })
   }
 }
@@ -16153,6 +25093,31 @@ impl<'a> ReplyEnvelope<'a> {
             .expect("Invalid union table, expected `Reply::Lease`.")
             .unpack()
       )),
+      Reply::Redirect => ReplyT::Redirect(alloc::boxed::Box::new(
+        self.reply_as_redirect()
+            .expect("Invalid union table, expected `Reply::Redirect`.")
+            .unpack()
+      )),
+      Reply::Member => ReplyT::Member(alloc::boxed::Box::new(
+        self.reply_as_member()
+            .expect("Invalid union table, expected `Reply::Member`.")
+            .unpack()
+      )),
+      Reply::Members => ReplyT::Members(alloc::boxed::Box::new(
+        self.reply_as_members()
+            .expect("Invalid union table, expected `Reply::Members`.")
+            .unpack()
+      )),
+      Reply::RaftReply => ReplyT::RaftReply(alloc::boxed::Box::new(
+        self.reply_as_raft_reply()
+            .expect("Invalid union table, expected `Reply::RaftReply`.")
+            .unpack()
+      )),
+      Reply::BackupPiece => ReplyT::BackupPiece(alloc::boxed::Box::new(
+        self.reply_as_backup_piece()
+            .expect("Invalid union table, expected `Reply::BackupPiece`.")
+            .unpack()
+      )),
       Reply::Joined => ReplyT::Joined(alloc::boxed::Box::new(
         self.reply_as_joined()
             .expect("Invalid union table, expected `Reply::Joined`.")
@@ -16161,6 +25126,11 @@ impl<'a> ReplyEnvelope<'a> {
       Reply::Orders => ReplyT::Orders(alloc::boxed::Box::new(
         self.reply_as_orders()
             .expect("Invalid union table, expected `Reply::Orders`.")
+            .unpack()
+      )),
+      Reply::Rebalancing => ReplyT::Rebalancing(alloc::boxed::Box::new(
+        self.reply_as_rebalancing()
+            .expect("Invalid union table, expected `Reply::Rebalancing`.")
             .unpack()
       )),
       Reply::Status => ReplyT::Status(alloc::boxed::Box::new(
@@ -16181,6 +25151,11 @@ impl<'a> ReplyEnvelope<'a> {
       Reply::Listing => ReplyT::Listing(alloc::boxed::Box::new(
         self.reply_as_listing()
             .expect("Invalid union table, expected `Reply::Listing`.")
+            .unpack()
+      )),
+      Reply::TrashListing => ReplyT::TrashListing(alloc::boxed::Box::new(
+        self.reply_as_trash_listing()
+            .expect("Invalid union table, expected `Reply::TrashListing`.")
             .unpack()
       )),
       Reply::Block => ReplyT::Block(alloc::boxed::Box::new(
@@ -16291,6 +25266,81 @@ impl<'a> ReplyEnvelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
+  pub fn reply_as_redirect(&self) -> Option<Redirect<'a>> {
+    if self.reply_type() == Reply::Redirect {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Redirect::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_member(&self) -> Option<Member<'a>> {
+    if self.reply_type() == Reply::Member {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Member::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_members(&self) -> Option<Members<'a>> {
+    if self.reply_type() == Reply::Members {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Members::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_raft_reply(&self) -> Option<RaftReply<'a>> {
+    if self.reply_type() == Reply::RaftReply {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RaftReply::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_backup_piece(&self) -> Option<BackupPiece<'a>> {
+    if self.reply_type() == Reply::BackupPiece {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { BackupPiece::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
   pub fn reply_as_joined(&self) -> Option<Joined<'a>> {
     if self.reply_type() == Reply::Joined {
       self.reply().map(|t| {
@@ -16313,6 +25363,21 @@ impl<'a> ReplyEnvelope<'a> {
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
        unsafe { Orders::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_rebalancing(&self) -> Option<Rebalancing<'a>> {
+    if self.reply_type() == Reply::Rebalancing {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Rebalancing::init_from_table(t) }
      })
     } else {
       None
@@ -16373,6 +25438,21 @@ impl<'a> ReplyEnvelope<'a> {
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
        unsafe { Listing::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_trash_listing(&self) -> Option<TrashListing<'a>> {
+    if self.reply_type() == Reply::TrashListing {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TrashListing::init_from_table(t) }
      })
     } else {
       None
@@ -16512,12 +25592,19 @@ impl ::flatbuffers::Verifiable for ReplyEnvelope<'_> {
           Reply::Done => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Done>>("Reply::Done", pos),
           Reply::Failure => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Failure>>("Reply::Failure", pos),
           Reply::Lease => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Lease>>("Reply::Lease", pos),
+          Reply::Redirect => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Redirect>>("Reply::Redirect", pos),
+          Reply::Member => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Member>>("Reply::Member", pos),
+          Reply::Members => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Members>>("Reply::Members", pos),
+          Reply::RaftReply => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RaftReply>>("Reply::RaftReply", pos),
+          Reply::BackupPiece => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<BackupPiece>>("Reply::BackupPiece", pos),
           Reply::Joined => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Joined>>("Reply::Joined", pos),
           Reply::Orders => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Orders>>("Reply::Orders", pos),
+          Reply::Rebalancing => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Rebalancing>>("Reply::Rebalancing", pos),
           Reply::Status => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Status>>("Reply::Status", pos),
           Reply::Usage => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Usage>>("Reply::Usage", pos),
           Reply::Entry => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Entry>>("Reply::Entry", pos),
           Reply::Listing => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Listing>>("Reply::Listing", pos),
+          Reply::TrashListing => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TrashListing>>("Reply::TrashListing", pos),
           Reply::Block => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Block>>("Reply::Block", pos),
           Reply::Grant => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Grant>>("Reply::Grant", pos),
           Reply::Finalized => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Finalized>>("Reply::Finalized", pos),
@@ -16601,6 +25688,41 @@ impl ::core::fmt::Debug for ReplyEnvelope<'_> {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Reply::Redirect => {
+          if let Some(x) = self.reply_as_redirect() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Member => {
+          if let Some(x) = self.reply_as_member() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Members => {
+          if let Some(x) = self.reply_as_members() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::RaftReply => {
+          if let Some(x) = self.reply_as_raft_reply() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::BackupPiece => {
+          if let Some(x) = self.reply_as_backup_piece() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         Reply::Joined => {
           if let Some(x) = self.reply_as_joined() {
             ds.field("reply", &x)
@@ -16610,6 +25732,13 @@ impl ::core::fmt::Debug for ReplyEnvelope<'_> {
         },
         Reply::Orders => {
           if let Some(x) = self.reply_as_orders() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Rebalancing => {
+          if let Some(x) = self.reply_as_rebalancing() {
             ds.field("reply", &x)
           } else {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -16638,6 +25767,13 @@ impl ::core::fmt::Debug for ReplyEnvelope<'_> {
         },
         Reply::Listing => {
           if let Some(x) = self.reply_as_listing() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::TrashListing => {
+          if let Some(x) = self.reply_as_trash_listing() {
             ds.field("reply", &x)
           } else {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")

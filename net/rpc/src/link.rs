@@ -54,6 +54,16 @@ impl<R> Call<R> {
         self
     }
 
+    pub fn answered_below(mut self, sequence: u64) -> Self {
+        self.envelope.answered_below = sequence;
+        self
+    }
+
+    pub fn origin(mut self, origin: wire::Origin) -> Self {
+        self.envelope.origin = Some(origin);
+        self
+    }
+
     pub fn fences(mut self, fences: Vec<u64>) -> Self {
         self.envelope.fences = Some(fences);
         self
@@ -163,6 +173,15 @@ impl Link {
 
     /// Waits for credit and queues the call. The future that it returns gives the answer.
     pub async fn send<R: IsRequest>(&self, call: Call<R>) -> impl Future<Output = Result<Answer<R::Reply>>> + use<R> {
+        let outcome = self.send_any(call).await;
+        async {
+            let Answer { reply, payload, stream, permit: _ } = outcome.await?;
+            Ok(Answer { reply: reply.try_into()?, payload, stream, permit: None })
+        }
+    }
+
+    /// Like [`Self::send`], for a call that may get another reply than its usual one.
+    pub async fn send_any<R: IsRequest>(&self, call: Call<R>) -> impl Future<Output = Outcome> + use<R> {
         let bytes = total_length(&call.payload);
         let queued = match bytes {
             0 => Ok(None),
@@ -171,10 +190,7 @@ impl Link {
         };
         let envelope = wire::RequestEnvelope { request: call.request.into(), ..call.envelope };
         let outcome = queued.map(|credit| self.enqueue(envelope, call.payload, credit, false));
-        async {
-            let Answer { reply, payload, stream, permit: _ } = outcome?.await?;
-            Ok(Answer { reply: reply.try_into()?, payload, stream, permit: None })
-        }
+        async { outcome?.await }
     }
 
     /// Hands a call to this link's service, which answers the original caller.

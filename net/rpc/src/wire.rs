@@ -7,7 +7,7 @@ use shardmill_base::limits::MESSAGE_BYTES_MAX;
 use shardmill_base::{BlockId, Error, ErrorKind, NodeId, Result, Token};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use generated::Access;
+pub use generated::{Access, Condition, Presence, SafeMode};
 
 /// A message that asks for something.
 pub trait IsRequest: Into<Request> {
@@ -53,36 +53,59 @@ macro_rules! replies {
 }
 
 owned! {
-    Request, Reply, RequestEnvelope, RequestId, Failure, BlockName, Place, Node, NodeStatus, Replica, Destination, Part,
+    Request, Reply, RequestEnvelope, RequestId, Origin, Failure, BlockName, Place, Disk, Node, Replica, DiskHealth,
+    CopyOutcome, Deletion, Copy, DiskStatus, NodeStatus, MemberStatus, Layout, Trashed, Destination, Part,
     Shuffle, ShuffleName, MapAttempt, Tally, PartitionTally, Cursor, Split, Stage, Plan, StageProgress, Broadcast, Task
 }
 
 replies! {
-    Done, Lease, Joined, Orders, Status, Usage, Entry, Listing, Block, Grant, Finalized, PartitionData,
-    JobRecord, JobProgress, Claim, TaskResult
+    Done, Lease, Redirect, Member, Members, RaftReply, BackupPiece, Joined, Orders, Rebalancing, Status, Usage,
+    Entry, Listing, TrashListing, Block, Grant, Finalized, PartitionData, JobRecord, JobProgress, Claim, TaskResult
 }
 
 requests! {
     AcquireLease => Lease,
     RenewLease => Done,
     ReleaseLease => Done,
-    Found => Done,
+    GetMember => Member,
+    ChangeMember => Members,
+    RaftCall => RaftReply,
+    BeginReign => Done,
+    ReadBackup => BackupPiece,
+    RestorePiece => Done,
     Join => Joined,
     Heartbeat => Orders,
+    SetDraining => Done,
+    ForgetNode => Done,
+    RetireDisk => Done,
+    SetSafeMode => Done,
+    PurgeQuarantine => Done,
+    Rebalance => Rebalancing,
     GetStatus => Status,
     GetUsage => Usage,
     Stat => Entry,
     List => Listing,
     MakeDirectory => Done,
     Remove => Done,
+    Rename => Done,
+    Concatenate => Done,
+    SetReplicas => Done,
+    SetQuota => Done,
+    ListTrash => TrashListing,
+    RestoreTrashed => Entry,
+    EmptyTrash => Done,
+    Reap => Done,
     CheckDestination => Done,
     CloseFile => Done,
     AllocateBlock => Block,
+    CheckChain => Done,
     LocateBlock => Block,
     OpenBlock => Done,
     WritePackets => Done,
     SyncBlock => Done,
+    StoreBlock => Done,
     ReadPackets => Done,
+    VerifyBlock => Done,
     GrantShuffle => Grant,
     ReservePush => Done,
     Push => Done,
@@ -163,6 +186,26 @@ impl Node {
     /// One task's memory here, for a job that may use `job_memory` on each node. Zero sets no limit.
     pub fn task_memory_within(&self, job_memory: u64) -> u64 {
         if job_memory == 0 { self.task_memory } else { self.task_memory.min(job_memory / u64::from(self.slots.max(1))) }
+    }
+}
+
+impl NodeStatus {
+    pub fn total(&self, of_disk: impl Fn(&DiskStatus) -> u64) -> u64 {
+        self.disks.iter().map(of_disk).sum()
+    }
+}
+
+impl Status {
+    /// How many replicas a block can have: one on each node that is not draining.
+    pub fn replicas_possible(&self) -> usize {
+        self.nodes.iter().filter(|node| !node.draining).count()
+    }
+}
+
+impl Entry {
+    /// The last name in its path.
+    pub fn name(&self) -> &str {
+        self.path.rsplit('/').next().unwrap_or_default()
     }
 }
 

@@ -8,6 +8,8 @@ use std::{fs, io::Write, path::Path};
 #[derive(Clone, Serialize, Deserialize)]
 #[serde(deny_unknown_fields)]
 pub struct ClusterFile {
+    /// Random. A data directory keeps it, and serves no other cluster.
+    pub id: String,
     /// The addresses of the control members.
     pub control: Vec<String>,
     principal: String,
@@ -16,13 +18,16 @@ pub struct ClusterFile {
 }
 
 impl ClusterFile {
-    pub fn new(control: Vec<String>, credential: Credential) -> Self {
-        Self { control, principal: credential.principal, secret: credential.secret.0 }
-    }
-
     /// The file of a new cluster, for its nodes and its administrator.
     pub fn generate(control: Vec<String>) -> Self {
-        Self::new(control, Secret::random().credential(Credential::CLUSTER))
+        let id = format!("{:016x}", Secret::random_number());
+        Self { id, control, principal: Credential::CLUSTER.into(), secret: Secret::random().0 }
+    }
+
+    /// The file of the same cluster for `principal`, if this one is the administrator's.
+    pub fn for_principal(&self, principal: &str) -> Self {
+        let Credential { principal, secret } = Secret(self.secret).credential(principal);
+        Self { principal, secret: secret.0, ..self.clone() }
     }
 
     pub fn credential(&self) -> Credential {

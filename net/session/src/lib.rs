@@ -12,8 +12,9 @@
 
 mod cluster_file;
 mod control;
+mod leader;
 mod session;
 
 pub use cluster_file::ClusterFile;
-pub use control::Control;
+pub use control::{Control, this_host};
 pub use session::Lease;

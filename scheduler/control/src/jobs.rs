@@ -8,21 +8,21 @@ use std::collections::{BTreeMap, VecDeque};
 
 const FINISHED_JOBS_KEPT: usize = 1000;
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 enum Phase {
     Running { submission: Kept, fences: Vec<Token> },
     Succeeded,
     Failed { kind: u8, message: String },
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 struct Job {
     phase: Phase,
     /// Its inputs, kept until its lease ends.
     pins: Vec<BlockId>,
 }
 
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub struct Jobs {
     jobs: BTreeMap<Token, Job>,
     /// Those whose leases have ended, oldest first.

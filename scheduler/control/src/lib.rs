@@ -1,18 +1,27 @@
 //! The control plane: one Raft group that holds the namespace, membership, leases and job records.
 //!
 //! A change is logged as the request that asked for it, and applied by `state`. What can be rebuilt from the nodes'
-//! reports lives in `soft_state`, outside the log. No file or shuffle byte passes through here.
+//! reports lives in the leader's `soft_state`, outside the log. No file or shuffle byte passes through here.
 
+mod backup;
+mod database;
+mod duties;
 mod jobs;
 mod log_store;
+mod members;
+mod peers;
 mod queries;
 mod raft;
 mod service;
+mod snapshot;
 mod soft_state;
 mod state;
 mod state_machine;
+mod status;
 
-pub use service::ControlPlane;
+pub use backup::files_in_backup;
+pub use database::DATABASE_FILE;
+pub use service::{ControlPlane, Settings};
 
 #[cfg(test)]
 mod tests;

@@ -1,85 +1,100 @@
-//! Raft's log, vote and snapshot, in one redb database.
+//! Raft's log and vote. The latest entries are also in memory, so they can be sent and applied while they are synced.
 
+use crate::database::{Change, Database, LOG};
 use crate::raft::{Types, decode, encode};
 use openraft::storage::{IOFlushed, LogState, RaftLogReader, RaftLogStorage};
 use openraft::type_config::alias::{EntryOf, LogIdOf, VoteOf};
-use redb::backends::InMemoryBackend;
-use redb::{Database, ReadableDatabase, ReadableTable, TableDefinition, WriteTransaction};
-use serde::de::DeserializeOwned;
-use std::ops::{Bound, RangeBounds};
-use std::{io, path::Path, sync::Arc};
+use redb::ReadableTable;
+use shardmill_rpc::Secret;
+use std::collections::VecDeque;
+use std::ops::{Bound, Range, RangeBounds};
+use std::sync::{Arc, Mutex};
+use std::{io, path::Path};
 
-const FORMAT_VERSION: u32 = 1;
-const CACHE_BYTES: usize = 16 << 20;
-const LOG: TableDefinition<u64, &[u8]> = TableDefinition::new("log");
-const VALUES: TableDefinition<&str, &[u8]> = TableDefinition::new("values");
+const TAIL_BYTES: usize = 1 << 20;
+/// One message to a follower holds about this much.
+const BATCH_BYTES: usize = 4 << 20;
+
+#[derive(Default)]
+struct Tail {
+    /// With no gap, and up to the log's end.
+    entries: VecDeque<(u64, Arc<[u8]>)>,
+    bytes: usize,
+    /// The database may still have entries below this. They are purged.
+    first_index: u64,
+}
 
 #[derive(Clone)]
-pub struct LogStore(Arc<Database>);
+pub struct LogStore {
+    database: Database,
+    tail: Arc<Mutex<Tail>>,
+}
 
 impl LogStore {
-    /// Without a path, the log lives in memory.
-    pub async fn open(path: Option<&Path>) -> io::Result<Self> {
-        let database = match path {
-            Some(path) => Database::builder().set_cache_size(CACHE_BYTES).create(path),
-            None => Database::builder().set_cache_size(CACHE_BYTES).create_with_backend(InMemoryBackend::new()),
+    /// Without a directory, the log lives in memory.
+    pub async fn open(directory: Option<&Path>) -> io::Result<Self> {
+        let database = Database::open(directory).await?;
+        let first_index = database.get::<LogIdOf<Types>>("purged")?.map_or(0, |last| last.index + 1);
+        database.queue(Change::PurgeBelow(first_index), drop);
+        Ok(Self { database, tail: Arc::new(Mutex::new(Tail { first_index, ..Tail::default() })) })
+    }
+
+    /// Drawn with the log and lost with it, so that a member which has forgotten its votes never passes for itself.
+    pub async fn member_id(&self) -> io::Result<u64> {
+        if let Some(id) = self.database.get("member")? {
+            return Ok(id);
+        }
+        let id = Secret::random_number();
+        self.database.change(Change::Set("member", encode(&id))).await.map(|()| id)
+    }
+
+    /// Stops after the entry that takes it past `bytes_max`.
+    fn read(&self, range: Range<u64>, bytes_max: usize) -> io::Result<Vec<EntryOf<Types>>> {
+        let (stored, cached) = {
+            let Tail { entries, first_index, .. } = &*self.tail.lock().unwrap();
+            let (start, first_cached) = (range.start.max(*first_index), entries.front().map_or(u64::MAX, |it| it.0));
+            let cached =
+                entries.iter().skip(start.saturating_sub(first_cached) as usize).take_while(|it| it.0 < range.end);
+            (start..range.end.min(first_cached), cached.map(|it| it.1.clone()).collect::<Vec<_>>())
         };
-        let store = Self(Arc::new(database.map_err(io::Error::other)?));
-        store
-            .change(|transaction| {
-                transaction.open_table(LOG)?;
-                let mut values = transaction.open_table(VALUES)?;
-                if values.get("format")?.is_none() {
-                    values.insert("format", &encode(&FORMAT_VERSION)[..])?;
+        let (mut entries, mut bytes) = (Vec::new(), 0);
+        let mut take = |entry: &[u8]| {
+            let has_room = bytes < bytes_max;
+            entries.extend(has_room.then(|| decode(entry)));
+            bytes += entry.len();
+            has_room
+        };
+        if !stored.is_empty() {
+            self.database.read(|transaction| {
+                let (log, mut has_room) = (transaction.open_table(LOG)?, true);
+                let mut rows = log.range(stored)?;
+                while let Some(row) = rows.next().filter(|_| has_room) {
+                    has_room = take(row?.1.value());
                 }
                 Ok(())
-            })
-            .await?;
-        match store.get("format")?.unwrap_or(0) {
-            FORMAT_VERSION => Ok(store),
-            other => {
-                Err(io::Error::other(format!("it has format version {other}, and this release reads {FORMAT_VERSION}")))
-            }
+            })?;
         }
-    }
-
-    /// Returns once the change is durable.
-    async fn change(
-        &self,
-        change: impl FnOnce(&WriteTransaction) -> Result<(), redb::Error> + Send + 'static,
-    ) -> io::Result<()> {
-        let database = self.0.clone();
-        let commit = move || {
-            let transaction = database.begin_write()?;
-            change(&transaction)?;
-            Ok::<_, redb::Error>(transaction.commit()?)
-        };
-        tokio::task::spawn_blocking(commit).await?.map_err(io::Error::other)
-    }
-
-    pub fn get<T: DeserializeOwned>(&self, key: &str) -> io::Result<Option<T>> {
-        let read = || {
-            Ok::<_, redb::Error>(self.0.begin_read()?.open_table(VALUES)?.get(key)?.map(|value| decode(value.value())))
-        };
-        read().map_err(io::Error::other)?.transpose()
-    }
-
-    pub async fn set(&self, key: &'static str, value: Vec<u8>) -> io::Result<()> {
-        self.change(move |transaction| Ok(transaction.open_table(VALUES)?.insert(key, &value[..]).map(drop)?)).await
+        cached.iter().for_each(|entry| _ = take(entry));
+        entries.into_iter().collect()
     }
 }
 
 impl RaftLogReader<Types> for LogStore {
     async fn try_get_log_entries<R: RangeBounds<u64>>(&mut self, range: R) -> io::Result<Vec<EntryOf<Types>>> {
-        let range: (Bound<u64>, Bound<u64>) = (range.start_bound().cloned(), range.end_bound().cloned());
-        let read = || -> Result<Vec<_>, redb::Error> {
-            self.0.begin_read()?.open_table(LOG)?.range(range)?.map(|row| Ok(decode(row?.1.value())?)).collect()
+        let index = |bound: Bound<&u64>, is_end: bool| match bound {
+            Bound::Included(index) => index.saturating_add(is_end.into()),
+            Bound::Excluded(index) => index.saturating_add((!is_end).into()),
+            Bound::Unbounded => u64::MAX * u64::from(is_end),
         };
-        read().map_err(io::Error::other)
+        self.read(index(range.start_bound(), false)..index(range.end_bound(), true), usize::MAX)
+    }
+
+    async fn limited_get_log_entries(&mut self, start: u64, end: u64) -> io::Result<Vec<EntryOf<Types>>> {
+        self.read(start..end, BATCH_BYTES)
     }
 
     async fn read_vote(&mut self) -> io::Result<Option<VoteOf<Types>>> {
-        self.get("vote")
+        self.database.get("vote")
     }
 }
 
@@ -87,12 +102,12 @@ impl RaftLogStorage<Types> for LogStore {
     type LogReader = Self;
 
     async fn get_log_state(&mut self) -> io::Result<LogState<Types>> {
-        let read = || {
-            Ok::<_, redb::Error>(self.0.begin_read()?.open_table(LOG)?.last()?.map(|(_, entry)| decode(entry.value())))
-        };
-        let last: Option<EntryOf<Types>> = read().map_err(io::Error::other)?.transpose()?;
-        let last_purged_log_id = self.get("purged")?;
-        Ok(LogState { last_log_id: last.map(|entry| entry.log_id).or(last_purged_log_id), last_purged_log_id })
+        let cached = self.tail.lock().unwrap().entries.back().map(|(index, _)| *index);
+        let stored = self.database.read(|it| Ok(it.open_table(LOG)?.last()?.map(|(index, _)| index.value())))?;
+        let last = cached.or(stored).map(|index| self.read(index..index + 1, usize::MAX)).transpose()?;
+        let last_purged_log_id = self.database.get("purged")?;
+        let last_log_id = last.into_iter().flatten().map(|entry| entry.log_id).next().or(last_purged_log_id);
+        Ok(LogState { last_log_id, last_purged_log_id })
     }
 
     async fn get_log_reader(&mut self) -> Self {
@@ -100,7 +115,7 @@ impl RaftLogStorage<Types> for LogStore {
     }
 
     async fn save_vote(&mut self, vote: &VoteOf<Types>) -> io::Result<()> {
-        self.set("vote", encode(vote)).await
+        self.database.change(Change::Set("vote", encode(vote))).await
     }
 
     async fn append<I: IntoIterator<Item = EntryOf<Types>>>(
@@ -108,26 +123,37 @@ impl RaftLogStorage<Types> for LogStore {
         entries: I,
         flushed: IOFlushed<Types>,
     ) -> io::Result<()> {
-        let rows: Vec<_> = entries.into_iter().map(|entry| (entry.log_id.index, encode(&entry))).collect();
-        self.change(move |transaction| {
-            let mut log = transaction.open_table(LOG)?;
-            Ok(rows.iter().try_for_each(|(index, entry)| log.insert(index, &entry[..]).map(drop))?)
-        })
-        .await?;
-        flushed.io_completed(Ok(()));
+        let rows: Vec<_> =
+            entries.into_iter().map(|entry| (entry.log_id.index, Arc::<[u8]>::from(encode(&entry)))).collect();
+        let (tail, last) = (self.tail.clone(), rows.last().map_or(0, |(index, _)| *index));
+        {
+            let tail = &mut *tail.lock().unwrap();
+            tail.bytes += rows.iter().map(|(_, entry)| entry.len()).sum::<usize>();
+            tail.entries.extend(rows.iter().cloned());
+        }
+        self.database.queue(Change::Append(rows), move |outcome| {
+            let Tail { entries, bytes, .. } = &mut *tail.lock().unwrap();
+            while let Some((_, entry)) = entries.pop_front_if(|(index, _)| *bytes > TAIL_BYTES && *index <= last) {
+                *bytes -= entry.len();
+            }
+            flushed.io_completed(outcome);
+        });
         Ok(())
     }
 
     async fn truncate_after(&mut self, last: Option<LogIdOf<Types>>) -> io::Result<()> {
         let first = last.map_or(0, |last| last.index + 1);
-        self.change(move |transaction| Ok(transaction.open_table(LOG)?.retain_in(first.., |_, _| false)?)).await
+        self.database.change(Change::TruncateFrom(first)).await?;
+        // Everything that was queued before it is in the database now.
+        let tail = &mut *self.tail.lock().unwrap();
+        *tail = Tail { first_index: tail.first_index, ..Tail::default() };
+        Ok(())
     }
 
     async fn purge(&mut self, last: LogIdOf<Types>) -> io::Result<()> {
-        self.change(move |transaction| {
-            transaction.open_table(VALUES)?.insert("purged", &encode(&last)[..])?;
-            Ok(transaction.open_table(LOG)?.retain_in(..=last.index, |_, _| false)?)
-        })
-        .await
+        self.database.change(Change::Set("purged", encode(&last))).await?;
+        self.database.queue(Change::PurgeBelow(last.index + 1), drop);
+        *self.tail.lock().unwrap() = Tail { first_index: last.index + 1, ..Tail::default() };
+        Ok(())
     }
 }

@@ -1,56 +1,102 @@
 //! Requests that the leader answers from what it knows, with no log entry.
 
-use crate::soft_state::{SoftState, describe};
-use crate::state::State;
+use crate::soft_state::SoftState;
+use crate::state::{Lineage, State};
 use shardmill_base::{BlockId, ErrorKind, NodeId, Result, Token};
-use shardmill_namespace::{Inode, TreePath, placement};
+use shardmill_namespace::placement::{self, Origin, Wish};
+use shardmill_namespace::{Catalog, Fate, Hold, Inode, Replica, TreePath};
 use shardmill_rpc::Secret;
 use shardmill_rpc::wire::{self, Access, Reply, Request};
 use std::time::{Duration, Instant};
 
 const ENTRIES_PER_PAGE: usize = 1000;
+/// A page ends with the file that takes it past this many.
+const BLOCKS_PER_PAGE: usize = 5000;
+/// The most shards that a reader is told to try, while their nodes have yet to say what they hold.
+const GUESSES_MAX: usize = 200;
 /// A reader whose grant has expired asks for a new one.
 const BLOCK_GRANT_LIFE: Duration = Duration::from_secs(60 * 60);
 /// A shuffle's grant must outlast the job.
 const SHUFFLE_GRANT_LIFE: Duration = Duration::from_secs(30 * 24 * 60 * 60);
-/// A block's serial is its leader's term, then a counter. So it is new without being logged.
-const SERIAL_COUNTER_BITS: u32 = 36;
 
 pub struct Query<'a> {
     pub state: &'a State,
     pub soft: &'a mut SoftState,
     pub secret: &'a Secret,
-    pub term: u64,
+    pub origin: Origin,
     pub now: Instant,
 }
 
-/// Whether the answer depends on the nodes' reports.
-pub fn needs_reports(request: &Request) -> bool {
+/// Whether the answer depends on which nodes are up.
+pub fn needs_contact(request: &Request) -> bool {
+    use Request::*;
     match request {
-        Request::Stat(stat) => stat.with_blocks,
-        Request::List(list) => list.with_blocks,
-        other => matches!(other, Request::LocateBlock(_) | Request::AllocateBlock(_) | Request::GetStatus(_)),
+        Stat(stat) => stat.with_blocks,
+        List(list) => list.with_blocks,
+        other => matches!(other, AllocateBlock(_) | CheckChain(_) | GetStatus(_) | ForgetNode(_)),
+    }
+}
+
+/// An entry without its blocks.
+pub fn describe(path: String, inode: &Inode) -> wire::Entry {
+    let usage = inode.usage();
+    let entry = wire::Entry {
+        path,
+        length: usage.bytes,
+        stored_bytes: usage.stored_bytes,
+        files: usage.files,
+        ..<_>::default()
+    };
+    match inode {
+        Inode::Directory(directory) => wire::Entry {
+            is_directory: true,
+            directories: directory.contents.directories,
+            quota_bytes: directory.quota_bytes,
+            modified_unix_ms: directory.modified_unix_ms,
+            ..entry
+        },
+        Inode::File(file) => wire::Entry {
+            modified_unix_ms: file.modified_unix_ms,
+            layout: wire::Layout {
+                block_bytes: file.block_bytes,
+                alignment: file.alignment.code(),
+                replicas: file.replicas,
+            },
+            crc: file.crc(),
+            ..entry
+        },
     }
 }
 
 impl Query<'_> {
     pub fn answer(&mut self, request: Request) -> Result<Reply> {
-        let Self { state, term, now, .. } = *self;
+        let Self { state, now, .. } = *self;
         Ok(match request {
             Request::RenewLease(renew) => self.soft.terms.renew(&state.leases, Token(renew.token), now)?.into(),
-            Request::Heartbeat(beat) => self.soft.heartbeat(state, &beat, term, now)?.into(),
-            Request::GetStatus(_) => self.status().into(),
+            Request::Heartbeat(beat) => self.soft.heartbeat(state, *beat, now)?.into(),
+            Request::GetStatus(_) => crate::status::of(state, self.soft).into(),
             Request::Stat(stat) => {
                 let path = TreePath::parse(&stat.path)?;
-                self.entry(&path, state.tree.get(&path)?, stat.with_blocks).into()
+                self.describer(stat.with_blocks)(&path, &state.tree.get(&path)?).into()
             }
             Request::List(list) => self.list(&list)?.into(),
-            Request::CheckDestination(check) => state.check_destination(&check.destination).map(drop)?.into(),
-            Request::AllocateBlock(allocate) => self.allocate(&allocate)?.into(),
-            Request::LocateBlock(locate) if state.is_garbage(locate.name.into()) => {
-                return Err(ErrorKind::NotFound.because("the file was removed or replaced while it was being read"));
+            Request::ListTrash(list) => self.list_trash(list.after).into(),
+            Request::CheckDestination(check) => {
+                state.check_destination(&check.destination, check.bytes).map(drop)?.into()
             }
-            Request::LocateBlock(locate) => self.locate(locate.name.into(), locate.length).into(),
+            Request::AllocateBlock(allocate) => self.allocate(&allocate)?.into(),
+            Request::CheckChain(check) => self.check_chain(&check.nodes)?.into(),
+            Request::LocateBlock(locate) => self.locate(locate.name.into(), locate.length)?.into(),
+            Request::PurgeQuarantine(_) => self.check_healing().map(|()| self.soft.healer.purge_quarantine())?.into(),
+            Request::Rebalance(rebalance) => {
+                let it = self.check_healing().map(|()| self.soft.healer.rebalance(state, rebalance.resume))?;
+                wire::Rebalancing {
+                    planned_bytes: it.planned_bytes,
+                    moving_bytes: it.moving_bytes,
+                    is_done: it.is_done,
+                }
+                .into()
+            }
             Request::GrantShuffle(grant) => {
                 state.leases.check(Token(grant.owner))?;
                 let object = wire::BlockName { owner: grant.owner, serial: 0 };
@@ -61,105 +107,103 @@ impl Query<'_> {
         })
     }
 
-    fn status(&mut self) -> wire::Status {
-        let state = self.state;
-        let describe = |(id, _)| {
-            let (live, free_bytes) =
-                (self.soft.is_live(state, id), self.soft.contacts.get(&id).map_or(0, |it| it.free_bytes));
-            let held = self.soft.replicas.holdings(id);
-            wire::NodeStatus {
-                node: Box::new(describe(state, id)),
-                live,
-                blocks: held.blocks,
-                used_bytes: held.bytes,
-                free_bytes,
-            }
-        };
-        let nodes = state.nodes.iter().map(describe).collect();
-        wire::Status {
-            nodes,
-            files: state.tree.file_count(),
-            blocks: state.tree.block_count(),
-            running_jobs: state.jobs.running_count(),
+    fn check_healing(&self) -> Result<()> {
+        self.state.check_writable()?;
+        match self.soft.healer.hold() {
+            Hold::None => Ok(()),
+            _ => Err(ErrorKind::Unreachable.because("the cluster is starting; see `shardmill cluster safemode wait`")),
         }
     }
 
-    fn entry(&self, path: &TreePath, inode: &Inode, with_blocks: bool) -> wire::Entry {
-        let path = path.to_string();
-        match inode {
-            Inode::Directory(directory) => {
-                wire::Entry { path, is_directory: true, modified_unix_ms: directory.modified_unix_ms, ..<_>::default() }
-            }
-            Inode::File(file) => wire::Entry {
-                path,
-                is_directory: false,
-                length: file.length(),
-                replicas: file.replicas,
-                modified_unix_ms: file.modified_unix_ms,
-                blocks: file
-                    .blocks
-                    .iter()
-                    .take_while(|_| with_blocks)
-                    .map(|block| self.locate(block.id, block.length))
-                    .collect(),
-            },
-        }
-    }
-
-    fn list(&self, list: &wire::List) -> Result<wire::Listing> {
-        let path = TreePath::parse(&list.path)?;
-        Ok(match self.state.tree.get(&path)? {
-            Inode::Directory(directory) => {
-                let mut children = directory.children_after(&list.after);
-                let page = children.by_ref().take(ENTRIES_PER_PAGE);
-                let entries = page.map(|(name, inode)| self.entry(&path.join(name), inode, list.with_blocks)).collect();
-                wire::Listing { entries, more: children.next().is_some() }
-            }
-            file => wire::Listing { entries: vec![self.entry(&path, file, list.with_blocks)], more: false },
-        })
-    }
-
-    fn place(&self, node: NodeId, shard: u16) -> Option<wire::Place> {
-        Some(wire::Place { node: node.0, address: self.soft.contacts.get(&node)?.node.address.clone(), shard })
-    }
-
-    /// Live replicas come first, in an order that spreads a file's reads over them.
-    fn locate(&self, block: BlockId, length: u64) -> wire::Block {
-        let mut replicas: Vec<_> = self.soft.replicas.complete(block, length).collect();
-        fastrand::shuffle(&mut replicas);
-        replicas.sort_by_key(|replica| !self.soft.is_live(self.state, replica.node));
-        let places = replicas.into_iter().filter_map(|replica| self.place(replica.node, replica.shard)).collect();
+    fn block(&self, block: BlockId, length: u64, (replicas, copies): (Vec<Replica>, usize)) -> wire::Block {
         wire::Block {
             name: block.into(),
             length,
-            places,
+            crc: 0,
+            places: replicas.iter().map(|replica| self.soft.place(replica.node, replica.shard)).collect(),
+            copies: copies as u8,
             grant: Some(self.secret.grant(Access::ReadBlock, block.into(), BLOCK_GRANT_LIFE)),
         }
     }
 
+    fn describer(&self, with_blocks: bool) -> impl Fn(&TreePath, &Inode) -> wire::Entry {
+        let locator = with_blocks.then(|| self.soft.healer.locator(self.origin));
+        move |path, inode| {
+            let mut entry = describe(path.to_string(), inode);
+            if let (Inode::File(file), Some(locate)) = (inode, &locator) {
+                let blocks = file.blocks.iter().map(|block| (block.id, u64::from(block.length), block.crc));
+                entry.blocks = blocks
+                    .map(|(id, length, crc)| wire::Block { crc, ..self.block(id, length, locate(id, length)) })
+                    .collect();
+            }
+            entry
+        }
+    }
+
+    fn list(&self, list: &wire::List) -> Result<wire::Listing> {
+        let (path, describe) = (TreePath::parse(&list.path)?, self.describer(list.with_blocks));
+        let inode = self.state.tree.get(&path)?;
+        let Inode::Directory(directory) = &inode else {
+            return Ok(wire::Listing { entries: vec![describe(&path, &inode)], more: false });
+        };
+        let (mut listing, mut blocks) = (wire::Listing::default(), 0);
+        for (name, inode) in self.state.tree.children(directory, &list.after) {
+            listing.more = listing.entries.len() == ENTRIES_PER_PAGE || blocks >= BLOCKS_PER_PAGE;
+            if listing.more {
+                break;
+            }
+            blocks += if let Inode::File(file) = &inode { file.blocks.len() } else { 0 };
+            listing.entries.push(describe(&path.join(name), &inode));
+        }
+        Ok(listing)
+    }
+
+    fn list_trash(&self, after: u64) -> wire::TrashListing {
+        let mut items = self.state.tree.trash_after(after).map(|(id, it)| wire::Trashed {
+            id,
+            removed_unix_ms: it.removed_unix_ms,
+            entry: Box::new(describe(it.path, &it.inode)),
+        });
+        wire::TrashListing { items: items.by_ref().take(ENTRIES_PER_PAGE).collect(), more: items.next().is_some() }
+    }
+
+    /// A new leader may not know yet where a block is, and a reader can find out sooner than a large report arrives.
+    fn locate(&self, id: BlockId, length: u64) -> Result<wire::Block> {
+        if !self.state.tree.references.contains(id) && self.state.fate(id) != Fate::Open {
+            return Err(ErrorKind::NotFound.because("the file was removed or replaced while it was being read"));
+        }
+        let mut block = self.block(id, length, self.soft.healer.locator(self.origin)(id, length));
+        let unreported = self.soft.healer.sites().iter().filter(|(_, site)| !site.has_reported && block.copies == 0);
+        let mut unreported: Vec<_> =
+            unreported.filter(|(_, it)| it.presence != shardmill_namespace::Presence::Dead).collect();
+        unreported.sort_by_key(|(_, site)| !site.is_up());
+        let guesses = unreported
+            .into_iter()
+            .flat_map(|(&node, site)| (0..site.shards).map(move |shard| self.soft.place(node, shard)));
+        block.places.extend(guesses.take(GUESSES_MAX));
+        Ok(block)
+    }
+
     fn allocate(&mut self, allocate: &wire::AllocateBlock) -> Result<wire::Block> {
-        self.state.leases.check(Token(allocate.owner))?;
-        let (nodes, near) = (self.state.nodes.iter(), NodeId(allocate.near));
-        let registered = nodes.len();
-        let usable =
-            nodes.map(|(id, _)| id).filter(|&id| self.soft.is_live(self.state, id) && !allocate.avoid.contains(&id.0));
-        let chain = placement::choose_chain(
-            usable.collect(),
-            registered,
-            allocate.replicas.max(1).into(),
-            near,
-            &mut fastrand::Rng::new(),
-        )?;
+        let wire::AllocateBlock { owner, replicas, bytes, elsewhere, .. } = *allocate;
+        self.state.leases.check(Token(owner))?;
+        allocate.check.iter().try_for_each(|it| self.state.check_destination(&it.destination, it.bytes).map(drop))?;
+        let avoid = allocate.avoid.iter().copied().map(NodeId).collect();
+        let wish = Wish { replicas: replicas.max(1).into(), bytes, origin: self.origin, elsewhere, avoid };
+        let chain = placement::choose_chain(self.soft.healer.sites(), &wish, &mut fastrand::Rng::new())?;
+        self.soft.healer.writes(Token(owner), replicas);
         self.soft.blocks_named += 1;
-        let count = self.soft.blocks_named;
-        let name = wire::BlockName { owner: allocate.owner, serial: self.term << SERIAL_COUNTER_BITS | count };
-        let shard = |node| (count % u64::from(self.soft.contacts[&node].node.shards.max(1))) as u16;
-        let places = chain.into_iter().filter_map(|node| self.place(node, shard(node))).collect();
-        Ok(wire::Block {
-            name,
-            length: 0,
-            places,
-            grant: Some(self.secret.grant(Access::WriteBlock, name, BLOCK_GRANT_LIFE)),
+        let (count, sites) = (self.soft.blocks_named, self.soft.healer.sites());
+        let name = wire::BlockName { owner, serial: Lineage::serial(self.soft.reign.expect("it has begun"), count) };
+        let place = |node| self.soft.place(node, (count % u32::from(sites[&node].shards.max(1))) as u16);
+        let grant = Some(self.secret.grant(Access::WriteBlock, name, BLOCK_GRANT_LIFE));
+        Ok(wire::Block { name, places: chain.into_iter().map(place).collect(), grant, ..<_>::default() })
+    }
+
+    fn check_chain(&self, nodes: &[u64]) -> Result<()> {
+        let chain: Vec<_> = nodes.iter().copied().map(NodeId).collect();
+        placement::weak_link(self.soft.healer.sites(), &chain).map_or(Ok(()), |node| {
+            Err(ErrorKind::TooFewNodes.because(format!("node {node} is silent, slow or draining")).blame(node))
         })
     }
 }

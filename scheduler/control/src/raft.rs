@@ -1,12 +1,8 @@
 //! The types that openraft works with, and how they are stored.
 
-use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::{RPCOption, v2::RaftNetworkV2};
-use openraft::raft::{AppendEntriesRequest, AppendResult, SnapshotResponse, VoteRequest, VoteResponse};
-use openraft::type_config::alias::{SnapshotOf, VoteOf};
-use openraft::{AnyError, BasicNode, RaftNetworkFactory};
 use serde::{Deserialize, Serialize, de::DeserializeOwned};
 use serde_bytes::ByteBuf;
+use shardmill_base::{Error, ErrorKind};
 use std::{fmt, io};
 
 /// A request as it arrived, and the leader's clock, so that applying it needs none.
@@ -36,43 +32,7 @@ pub fn decode<T: DeserializeOwned>(bytes: &[u8]) -> io::Result<T> {
     rmp_serde::from_slice(bytes).map_err(io::Error::other)
 }
 
-/// The network of a group of one, which has nobody to call.
-pub struct Alone;
-
-fn no_peer() -> Unreachable<Types> {
-    Unreachable::new(&AnyError::error("the control plane has one member"))
-}
-
-impl RaftNetworkFactory<Types> for Alone {
-    type Network = Self;
-
-    async fn new_client(&mut self, _: u64, _: &BasicNode) -> Self {
-        Self
-    }
-}
-
-impl RaftNetworkV2<Types> for Alone {
-    type SnapshotData = Vec<u8>;
-
-    async fn append_entries(
-        &mut self,
-        _: AppendEntriesRequest<Types>,
-        _: RPCOption,
-    ) -> Result<AppendResult<Types>, RPCError<Types>> {
-        Err(no_peer().into())
-    }
-
-    async fn vote(&mut self, _: VoteRequest<Types>, _: RPCOption) -> Result<VoteResponse<Types>, RPCError<Types>> {
-        Err(no_peer().into())
-    }
-
-    async fn full_snapshot(
-        &mut self,
-        _: VoteOf<Types>,
-        _: SnapshotOf<Types, Vec<u8>>,
-        _: impl Future<Output = ReplicationClosed> + Send + 'static,
-        _: RPCOption,
-    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
-        Err(no_peer().into())
-    }
+/// What a caller hears when Raft cannot go on just now. It tries again, perhaps elsewhere.
+pub fn unavailable(cause: impl fmt::Display) -> Error {
+    ErrorKind::Unreachable.because(format!("the control plane cannot serve: {cause}"))
 }

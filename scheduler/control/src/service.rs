@@ -1,111 +1,195 @@
-//! Starts the Raft member, and serves requests from it.
+//! Starts a Raft member, and serves requests from it.
 
+use crate::backup::Backups;
 use crate::log_store::LogStore;
-use crate::queries::{Query, needs_reports};
-use crate::raft::{Alone, Command, Types};
-use crate::state::is_logged;
-use crate::state_machine::StateMachine;
+use crate::peers::Peers;
+use crate::queries::{Query, needs_contact};
+use crate::raft::{Command, Types, unavailable};
+use crate::snapshot::Image;
+use crate::soft_state::SoftState;
+use crate::state::{State, is_logged};
+use crate::state_machine::{Knowledge, StateMachine};
 use openraft::async_runtime::WatchReceiver;
-use openraft::{BasicNode, Raft, ReadPolicy, ServerState};
-use shardmill_base::{Context, Error, ErrorKind, Result};
-use shardmill_rpc::Secret;
+use openraft::{Raft, ReadPolicy, ServerState, SnapshotPolicy};
+use shardmill_base::{Context, ErrorKind, NodeId, Result};
+use shardmill_namespace::placement::Origin;
 use shardmill_rpc::wire::{self, Reply, Request};
-use std::collections::BTreeMap;
+use shardmill_rpc::{Credential, Network, Secret};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use std::{fmt::Display, path::Path, sync::Arc};
 
-const MEMBER_ID: u64 = 1;
-const FIRST_INCARNATION: u16 = 1;
-const TICK: Duration = Duration::from_millis(250);
-/// How long a new leader holds back answers that its missing reports could make wrong.
-const REPORT_PATIENCE: Duration = Duration::from_secs(5);
-const REPORT_POLL: Duration = Duration::from_millis(10);
+const POLL_INTERVAL: Duration = Duration::from_millis(5);
+/// How long a request waits here for a leader to begin its reign, before its client is told to try again.
+const REIGN_PATIENCE: Duration = Duration::from_secs(1);
 
-/// A running control member. It stops when it is dropped.
-pub struct ControlPlane {
-    pub(crate) raft: Raft<Types, StateMachine>,
-    machine: StateMachine,
-    secret: Secret,
-    started: Instant,
+/// One member's place in its group.
+#[derive(Clone)]
+pub struct Settings {
+    /// Without one, the log lives in memory.
+    pub directory: Option<PathBuf>,
+    /// As the other members spell it.
+    pub address: String,
+    /// The members of a new group. A member that is not among them waits to be added.
+    pub founders: Vec<String>,
+    pub secret: Secret,
+    pub network: Network,
 }
 
-fn unavailable(cause: impl Display) -> Error {
-    ErrorKind::Unreachable.because(format!("the control plane cannot serve: {cause}"))
+/// A control member. [`Self::run`] must be polled, and it stops when it is dropped.
+pub struct ControlPlane {
+    pub(crate) raft: Raft<Types, StateMachine>,
+    pub(crate) machine: StateMachine,
+    pub(crate) settings: Settings,
+    /// The snapshot that is coming from the leader, and its transfer's number.
+    pub(crate) arriving: Mutex<Option<(u64, Image)>>,
+    pub(crate) backups: Mutex<Backups>,
+    pub(crate) changing_members: tokio::sync::Mutex<()>,
+}
+
+fn raft_config() -> openraft::Config {
+    openraft::Config {
+        cluster_name: "shardmill".into(),
+        heartbeat_interval: 150,
+        // A follower also waits out its leader's lease, so a dead leader is replaced after 1.5 to 2 seconds.
+        election_timeout_min: 500,
+        election_timeout_max: 1000,
+        enable_pre_vote: Some(true),
+        install_snapshot_timeout: 600_000,
+        // Taken by `duties`, by the log's size.
+        snapshot_policy: SnapshotPolicy::Never,
+        ..<_>::default()
+    }
+}
+
+/// What only nodes and the administrator may ask.
+fn is_privileged(request: &Request) -> bool {
+    use Request::*;
+    matches!(request, RaftCall(_) | ChangeMember(_) | ReadBackup(_) | RestorePiece(_) | Join(_) | Heartbeat(_))
+        || matches!(request, SetDraining(_) | ForgetNode(_) | RetireDisk(_) | SetSafeMode(_) | PurgeQuarantine(_))
 }
 
 impl ControlPlane {
-    /// Starts a group of one on the database at `path`, or in memory. Returns once it has replayed its log.
-    pub async fn start(path: Option<&Path>, address: &str, secret: Secret) -> Result<Arc<Self>> {
-        let name = || path.map_or("the control plane's log".into(), |path| path.display().to_string());
-        let log = LogStore::open(path).await.context(name)?;
-        let machine = StateMachine::open(log.clone()).await.context(name)?;
-        let config =
-            openraft::Config { cluster_name: "shardmill".into(), ..<_>::default() }.validate().map_err(unavailable)?;
-        let raft = Raft::new(MEMBER_ID, Arc::new(config), Alone, log, machine.clone()).await.map_err(unavailable)?;
-        if !raft.is_initialized().await.map_err(unavailable)? {
-            raft.initialize(BTreeMap::from([(MEMBER_ID, BasicNode::new(address))])).await.map_err(unavailable)?;
+    /// A lone member leads by the time that this returns.
+    pub async fn start(settings: Settings) -> Result<Arc<Self>> {
+        let directory = settings.directory.as_deref();
+        let name = || directory.map_or("the control plane's log".into(), |it| it.display().to_string());
+        let (log, machine) =
+            (LogStore::open(directory).await.context(name)?, StateMachine::open(directory).await.context(name)?);
+        let (id, config) =
+            (log.member_id().await.context(name)?, Arc::new(raft_config().validate().map_err(unavailable)?));
+        let raft = Raft::new(id, config, Peers(settings.network.clone()), log, machine.clone()).await;
+        let raft = raft.map_err(|cause| ErrorKind::Other.because(cause)).context(name)?;
+        let (arriving, backups, changing_members) = <_>::default();
+        let plane = Arc::new(Self { raft, machine, settings, arriving, backups, changing_members });
+        if plane.settings.founders.len() == 1 {
+            plane.found_if_new().await?;
         }
-        raft.wait(None).state(ServerState::Leader, "a group of one elects itself").await.map_err(unavailable)?;
-        let plane = Self { raft, machine, secret, started: Instant::now() };
-        // It changes nothing after the first time, but by its reply all earlier entries have been applied.
-        plane.propose(wire::Found { history: Secret::random_number().max(1), incarnation: FIRST_INCARNATION }).await?;
-        Ok(Arc::new(Self { started: Instant::now(), ..plane }))
+        let is_alone = plane.raft.with_raft_state(move |it| it.membership_state.effective().voter_ids().eq([id]));
+        if is_alone.await.map_err(unavailable)? {
+            plane
+                .raft
+                .wait(None)
+                .state(ServerState::Leader, "a group of one elects itself")
+                .await
+                .map_err(unavailable)?;
+            plane.begin_reign_if_due().await?;
+        }
+        Ok(plane)
     }
 
-    /// Ends sessions as they expire. It returns only if the member can no longer write its log.
-    pub async fn run(&self) -> Error {
+    pub(crate) fn leading_term(&self) -> Option<u64> {
+        let metrics = self.raft.metrics();
+        let metrics = metrics.borrow_watched();
+        (metrics.state == ServerState::Leader).then_some(metrics.current_term)
+    }
+
+    /// Runs `work` if this member leads, and its reign has begun.
+    fn as_leader<T>(&self, work: impl FnOnce(&State, &mut SoftState) -> Result<T>) -> Result<T> {
+        let term = self.leading_term();
+        match &mut *self.machine.lock() {
+            Knowledge { state, soft: Some(soft), .. } if Some(soft.term) == term => work(state, soft),
+            _ => Err(unavailable("this member does not lead")),
+        }
+    }
+
+    pub async fn handle(&self, mut envelope: wire::RequestEnvelope) -> Result<Reply> {
+        // A call with no principal comes from this process.
+        if is_privileged(&envelope.request) && envelope.principal.as_ref().is_some_and(|it| it != Credential::CLUSTER) {
+            return Err(ErrorKind::Denied.because("only the cluster's own credential may do that"));
+        }
+        match envelope.request {
+            Request::RaftCall(call) => return self.answer_peer(*call).await.map(Into::into),
+            Request::GetMember(_) => return self.introduce().await.map(Into::into),
+            _ => {}
+        }
+        let (started, needs_contact) = (Instant::now(), needs_contact(&envelope.request));
         loop {
-            tokio::time::sleep(TICK).await;
-            let expired = {
-                let known = &mut *self.machine.lock();
-                known.soft.tick(&known.state, Instant::now())
-            };
-            for session in expired {
-                tracing::info!(%session, "a session has expired");
-                let _ = self.propose(wire::ReleaseLease { token: session.0 }).await;
-            }
-            if let Err(cause) = self.raft.metrics().borrow_watched().running_state.clone() {
-                return ErrorKind::Other.because(format!("the control plane has stopped: {cause}"));
+            match self.as_leader(|state, soft| Ok(needs_contact && soft.awaits_contact(state, Instant::now()))) {
+                Ok(false) => break,
+                Err(_) if self.leading_term().is_none() || started.elapsed() > REIGN_PATIENCE => {
+                    return Ok(self.redirect().into());
+                }
+                _ => tokio::time::sleep(POLL_INTERVAL).await,
             }
         }
-    }
-
-    pub async fn handle(&self, envelope: wire::RequestEnvelope) -> Result<Reply> {
+        let origin =
+            envelope.origin.take().map_or_else(Origin::default, |it| Origin { node: NodeId(it.node), host: it.host });
         if is_logged(&envelope.request) {
+            self.as_leader(|state, soft| prepare(&mut envelope.request, state, soft))?;
             return self.change(envelope).await;
         }
-        while needs_reports(&envelope.request) && self.started.elapsed() < REPORT_PATIENCE && self.awaits_reports() {
-            tokio::time::sleep(REPORT_POLL).await;
+        // A block that a deposed leader has named is as good as any, and its close is checked in the log.
+        if !matches!(envelope.request, Request::AllocateBlock(_)) {
+            self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(unavailable)?;
         }
-        self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(unavailable)?;
-        let term = self.raft.metrics().borrow_watched().current_term;
-        let known = &mut *self.machine.lock();
-        Query { state: &known.state, soft: &mut known.soft, secret: &self.secret, term, now: Instant::now() }
-            .answer(envelope.request)
+        let (secret, now) = (&self.settings.secret, Instant::now());
+        let mut reply = match envelope.request {
+            Request::ChangeMember(change) => self.change_member(*change).await?.into(),
+            Request::ReadBackup(read) => self.read_backup(*read).await?.into(),
+            request => self.as_leader(|state, soft| Query { state, soft, secret, origin, now }.answer(request))?,
+        };
+        match &mut reply {
+            Reply::Status(status) => status.members = self.members(),
+            Reply::Orders(orders) => orders.members = self.redirect().members,
+            _ => {}
+        }
+        Ok(reply)
     }
 
-    fn awaits_reports(&self) -> bool {
-        let known = self.machine.lock();
-        known.soft.awaits_reports(&known.state)
-    }
-
-    async fn propose(&self, request: impl Into<Request>) -> Result<Reply> {
+    pub(crate) async fn propose(&self, request: impl Into<Request>) -> Result<Reply> {
         self.change(wire::RequestEnvelope { request: request.into(), ..<_>::default() }).await
     }
 
-    async fn change(&self, mut envelope: wire::RequestEnvelope) -> Result<Reply> {
-        let parts = match &mut envelope.request {
-            Request::CloseFile(close) => std::slice::from_mut(&mut *close.part),
-            Request::FinishJob(finish) => &mut finish.output[..],
-            _ => &mut [],
-        };
-        // Places are soft state, and stay out of the log. They are known before the file can be seen.
-        for part in parts {
-            let known = &mut *self.machine.lock();
-            known.soft.written(&known.state, &part.blocks);
-            part.blocks.iter_mut().for_each(|block| (block.places, block.grant) = <_>::default());
-        }
+    async fn change(&self, envelope: wire::RequestEnvelope) -> Result<Reply> {
         let command = Command { request: wire::encode_request(&envelope).into(), unix_ms: wire::unix_ms() };
         wire::decode_reply(&self.raft.client_write(command).await.map_err(unavailable)?.data)
     }
+}
+
+/// The part of a change that rests on soft state, which the log must not.
+fn prepare(request: &mut Request, state: &State, soft: &mut SoftState) -> Result<()> {
+    let parts = match request {
+        Request::CloseFile(close) => std::slice::from_mut(&mut *close.part),
+        Request::FinishJob(finish) => &mut finish.output[..],
+        Request::Join(join) => {
+            let refuse = |error: &shardmill_base::Error| {
+                soft.refusals.insert(join.node.address.clone(), (Instant::now(), error.message.clone()));
+            };
+            return state.check_join(join).inspect_err(refuse);
+        }
+        Request::ForgetNode(forget)
+            if soft.healer.sites().get(&NodeId(forget.node)).is_some_and(|site| site.is_up()) =>
+        {
+            let address = &soft.contacts[&NodeId(forget.node)].node.address;
+            return Err(ErrorKind::Conflict.because(format!("node {address} is running; drain it and stop it first")));
+        }
+        _ => &mut [],
+    };
+    // Places are known before the file can be seen.
+    for part in parts {
+        soft.written(&part.blocks, Instant::now());
+        part.blocks.iter_mut().for_each(|block| (block.places, block.grant) = <_>::default());
+    }
+    Ok(())
 }

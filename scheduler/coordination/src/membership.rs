@@ -28,6 +28,18 @@ impl<Description> Membership<Description> {
         self.members.get(&node)
     }
 
+    pub fn get_mut(&mut self, node: NodeId) -> Option<&mut Member<Description>> {
+        self.members.get_mut(&node)
+    }
+
+    pub fn insert(&mut self, node: NodeId, member: Member<Description>) {
+        self.members.insert(node, member);
+    }
+
+    pub fn remove(&mut self, node: NodeId) -> Option<Member<Description>> {
+        self.members.remove(&node)
+    }
+
     pub fn iter(&self) -> impl ExactSizeIterator<Item = (NodeId, &Member<Description>)> {
         self.members.iter().map(|(&node, member)| (node, member))
     }

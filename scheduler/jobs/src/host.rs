@@ -4,14 +4,14 @@ use crate::graph::Work;
 use crate::plan::Arguments;
 use crate::task::Sink;
 use crate::{Graph, Input, Output, OutputSize, Partition, Scatter, Task};
-use futures::StreamExt;
+use futures::{Stream, StreamExt};
 use shardmill_base::limits::MIB;
 use shardmill_base::{ErrorKind, NodeId, Result, Token};
 use shardmill_client::local::LocalOutput;
 use shardmill_client::shuffle::Shuffle;
 use shardmill_client::{BlockWriter, Client, WriteOptions};
+use shardmill_rpc::Incoming;
 use shardmill_rpc::wire::{self, Request};
-use shardmill_rpc::{Calls, Incoming};
 use std::sync::Arc;
 
 /// A partition of the usual size arrives in one reply.
@@ -22,6 +22,7 @@ const WRITE_BYTES_MAX: usize = 32 * MIB;
 struct Host {
     client: Client,
     start: wire::StartHost,
+    read_bytes: usize,
     graph: Arc<Graph>,
     input: Input,
     partitions: u32,
@@ -33,7 +34,7 @@ struct Host {
 ///
 /// Tasks write to `local_output` if there is one, which is so only in the submitter's own process.
 pub async fn serve_tasks(
-    mut calls: Calls,
+    mut calls: impl Stream<Item = Incoming> + Unpin,
     client: Client,
     graph_named: impl Fn(&str) -> Option<Arc<Graph>>,
     local_output: Option<Arc<LocalOutput>>,
@@ -66,13 +67,10 @@ impl Host {
         let Arguments { graph, files, partitions, replicas } = crate::plan::decode(&start.arguments)?;
         let graph =
             graph_named(&graph).ok_or_else(|| ErrorKind::Invalid.because(format!("the program has no job {graph}")))?;
-        if local_output.is_none() {
-            // This process is the job's own. Half of a task's memory is on the heap.
-            shardmill_base::buffer::set_pool_limit(usize::from(start.node.slots) * start.task_memory as usize / 2);
-        }
-        let client = client.near(NodeId(start.node.id));
-        let input = Input::new(&client, files, graph.records, READ_BYTES_MAX.min(start.task_memory as usize / 8));
-        Ok(Self { client, start, graph, input, partitions, replicas, local_output })
+        let client = Client::new(client.control().near(NodeId(start.node.id)));
+        let read_bytes = READ_BYTES_MAX.min(start.task_memory as usize / 8);
+        let input = Input::new(&client, files, graph.records, read_bytes);
+        Ok(Self { client, start, read_bytes, graph, input, partitions, replicas, local_output })
     }
 
     #[tracing::instrument(name = "task", level = "debug", skip_all, fields(stage = description.stage, index = description.id.map))]
@@ -103,7 +101,7 @@ impl Host {
             }
             Work::Reduce(_, size, run) => {
                 let wire::Task { first_partition: first, partition_count: count, .. } = task.description;
-                let (input, read_bytes) = (open(&task.description.input)?, READ_BYTES_MAX.min(task.memory / 8));
+                let (input, read_bytes) = (open(&task.description.input)?, self.read_bytes);
                 let mut partition = Partition::new(control.runtime().clone(), input, first..first + count, read_bytes);
                 let mut output = self.output(task, *size)?;
                 for _ in 0..count {

@@ -6,7 +6,7 @@ use crate::{Graph, Location};
 use shardmill_base::limits::{PARTITIONS_MAX, REPLICAS_DEFAULT};
 use shardmill_base::{Context, ErrorKind, Result, Token};
 use shardmill_client::local::LocalOutput;
-use shardmill_client::{Client, FileReader};
+use shardmill_client::{Client, FileReader, WriteOptions};
 use shardmill_rpc::wire;
 use std::{path::PathBuf, sync::Arc};
 
@@ -72,7 +72,7 @@ impl Submission {
         }
         let control = client.control();
         if let Some(destination) = self.cluster_destination() {
-            control.call(wire::CheckDestination { destination }).await?;
+            control.call(wire::CheckDestination { destination, bytes: 0 }).await?;
         }
         let lease = control.lease(None).await?;
         let job = lease.token();
@@ -107,12 +107,8 @@ impl Submission {
     fn cluster_destination(&self) -> Option<Box<wire::Destination>> {
         let Destination::Cluster { path, replace } = &self.destination else { return None };
         let replicas = self.replicas.unwrap_or(REPLICAS_DEFAULT);
-        Some(Box::new(wire::Destination {
-            path: path.clone(),
-            is_directory: path.ends_with('/'),
-            replace: *replace,
-            replicas,
-        }))
+        let file = WriteOptions { replicas, replace: *replace, ..<_>::default() }.destination(path);
+        Some(Box::new(wire::Destination { is_directory: path.ends_with('/'), ..*file }))
     }
 
     fn plan(&self, files: Vec<InputFile>, input_bytes: u64, nodes: &[wire::Node]) -> Result<wire::Plan> {
@@ -137,7 +133,7 @@ impl Submission {
         let partitions = self.partitions.unwrap_or_else(|| sizing.partitions());
         let stages = sizing.stages(&self.graph, &files, partitions)?;
         // An output that is only on its way to the submitter needs no second copy.
-        let replicas = destination.as_ref().map_or(1, |destination| destination.replicas);
+        let replicas = destination.as_ref().map_or(1, |destination| destination.layout.replicas);
         let arguments = plan::encode(&Arguments { graph: self.graph.name.clone(), files, partitions, replicas });
         // A task that has written to a local output cannot take it back.
         let attempts = if embedded { 1 } else { ATTEMPTS_ON_A_CLUSTER };

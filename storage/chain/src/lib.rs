@@ -2,9 +2,9 @@
 
 use bytes::Bytes;
 use futures::FutureExt;
-use shardmill_base::{NodeId, Result};
+use shardmill_base::{ErrorKind, NodeId, Result};
 use shardmill_rpc::wire::{self, IsRequest};
-use shardmill_rpc::{Call, Link, Network};
+use shardmill_rpc::{Answer, Call, Link, Network};
 use std::time::Duration;
 
 /// Each hop waits this much longer than the next, so that a stall is blamed on the replica that stalled.
@@ -20,22 +20,43 @@ pub struct Chain {
     deadline: Duration,
 }
 
-impl Chain {
-    /// Opens a block of at most `capacity` bytes on `places`, which must not be empty.
-    pub async fn open(
-        network: &Network,
-        name: wire::BlockName,
-        grant: Option<Box<wire::Grant>>,
-        capacity: u64,
-        places: &[wire::Place],
-    ) -> Result<Self> {
-        let (place, downstream) = places.split_first().expect("a chain has a replica");
-        let (first, deadline) = (NodeId(place.node), DEADLINE_BASE + DEADLINE_PER_HOP * places.len() as u32);
-        let open = Call::from(wire::OpenBlock { name, capacity, downstream: downstream.to_vec() });
-        let stream = network.shard(place).open(open.grant(grant).deadline(deadline)).await;
-        Ok(Self { stream: stream.map_err(|error| error.blame(first))?, first, deadline })
+/// A new block, and the word that lets it be written to `places`, which must not be empty.
+#[derive(Clone, Copy)]
+pub struct Route<'a> {
+    pub network: &'a Network,
+    pub name: wire::BlockName,
+    pub grant: Option<&'a wire::Grant>,
+    pub places: &'a [wire::Place],
+}
+
+impl Route<'_> {
+    fn deadline(&self) -> Duration {
+        DEADLINE_BASE + DEADLINE_PER_HOP * self.places.len() as u32
     }
 
+    async fn call<R: IsRequest>(&self, request: impl FnOnce(Vec<wire::Place>) -> R) -> Result<Answer<R::Reply>> {
+        let (first, downstream) = self.places.split_first().expect("a chain has a replica");
+        let call = Call::from(request(downstream.to_vec())).grant(self.grant.cloned().map(Box::new));
+        let answer = self.network.shard(first).exchange(call.deadline(self.deadline())).await;
+        answer.map_err(|error| error.blame(NodeId(first.node)))
+    }
+
+    /// Opens a block of at most `capacity` bytes. A copy yields to clients, and may take a bad replica's place.
+    pub async fn open(&self, capacity: u64, is_copy: bool) -> Result<Chain> {
+        let opened = self.call(|downstream| wire::OpenBlock { name: self.name, capacity, downstream, is_copy }).await?;
+        let stream = opened.stream.ok_or_else(|| ErrorKind::Other.because("the reply opened no stream"))?;
+        Ok(Chain { stream, first: NodeId(self.places[0].node), deadline: self.deadline() })
+    }
+
+    /// Writes a block of one packet, and ends when every replica has synced it.
+    pub async fn store(&self, packet: &[u8]) -> Result<()> {
+        self.call(|downstream| wire::StoreBlock { name: self.name, packet: packet.to_vec(), downstream })
+            .await
+            .map(drop)
+    }
+}
+
+impl Chain {
     /// Waits for credit and sends. The future that it returns ends when every replica has written the packets.
     pub async fn send(&self, offset: u64, packets: Bytes) -> impl Future<Output = Result<()>> + use<> {
         self.call(Call::from(wire::WritePackets { offset }).payload(vec![packets])).await

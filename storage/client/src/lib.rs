@@ -1,33 +1,40 @@
 //! Clients for a cluster's files and shuffles, and the local files that stand at either end of a transfer.
 //!
-//! ```no_run
-//! # async fn example() -> shardmill_base::Result<()> {
-//! use futures::TryStreamExt;
-//! use shardmill_client::{Client, WriteOptions};
-//! use shardmill_session::{ClusterFile, Control};
+//! [`Client`] is async, on tokio. [`blocking::Client`] needs no runtime, and gives `std::io` readers and writers.
 //!
-//! let client = Client::new(Control::connect(&ClusterFile::load("cluster.toml".as_ref())?));
+//! ```no_run
+//! # async fn example() -> shardmill_client::Result<()> {
+//! use shardmill_client::{Client, ClusterFile, WriteOptions};
+//!
+//! let client = Client::connect(&ClusterFile::load("cluster.toml".as_ref())?);
 //! let mut file = client.create("/greeting", WriteOptions::default()).await?;
-//! file.blocks().write(b"hello\n").await?;
+//! file.write(b"hello\n").await?;
 //! file.close().await?;
 //!
-//! let file = client.open("/greeting").await?;
-//! let pieces: Vec<_> = file.read(0..file.length()).try_collect().await?;
-//! assert_eq!(pieces.concat(), b"hello\n");
+//! assert_eq!(client.open("/greeting").await?.read_range(1..4).await?, b"ell");
 //! # Ok(()) }
 //! ```
 
 mod block_sender;
-mod files;
+pub mod blocking;
+mod check;
+mod client;
+mod file_writer;
+mod listing;
 pub mod local;
+mod nodes;
 mod reader;
 pub mod shuffle;
 mod writer;
 
-use shardmill_base::{ErrorKind, Result};
-
-pub use files::{Client, FileWriter};
+pub use check::{BlockCheck, Checker};
+pub use client::{Client, Joining, Removal};
+pub use file_writer::FileWriter;
+pub use listing::{LIKE_A_SHELL, glob_pattern};
 pub use reader::FileReader;
+pub use shardmill_base::{Alignment, Error, ErrorKind, Result};
+pub use shardmill_rpc::wire::{Entry, Trashed};
+pub use shardmill_session::ClusterFile;
 pub use writer::{BlockWriter, WriteOptions};
 
 /// Runs `work`, which may call the blocking methods here, on a thread of its own.

@@ -1,21 +1,19 @@
-//! Reads a file's blocks: ahead of need, checking every packet, and moving to another replica on a fault.
+//! Reads a file's blocks: ahead of need, checking every packet, and asking another replica when one fails or lags.
 
 use crate::Client;
 use bytes::Bytes;
+use futures::stream::FuturesUnordered;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use shardmill_base::limits::{MIB, PACKETS_PER_SEND, SEND_BYTES};
 use shardmill_base::packet::{self, DATA_BYTES};
 use shardmill_base::{BlockId, Error, ErrorKind, Result};
 use shardmill_rpc::{Call, wire};
-use std::collections::HashSet;
 use std::ops::Range;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 const READ_DATA_BYTES: u64 = (PACKETS_PER_SEND * DATA_BYTES) as u64;
 const READ_AHEAD_BYTES_DEFAULT: usize = 16 * MIB;
-/// A replica that takes longer is passed over, while another is left to try.
-const REPLICA_DEADLINE: Duration = Duration::from_secs(5);
 /// How long a reader waits for a node that may only be restarting.
 const PATIENCE: Duration = Duration::from_secs(5);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
@@ -33,8 +31,6 @@ struct OpenFile {
     blocks: Vec<tokio::sync::Mutex<wire::Block>>,
     /// Where each block starts, and then the file's length.
     starts: Vec<u64>,
-    /// The nodes that have failed a read. They are tried last.
-    suspects: Mutex<HashSet<u64>>,
 }
 
 impl FileReader {
@@ -43,11 +39,12 @@ impl FileReader {
         let mut starts = vec![0];
         blocks.iter().for_each(|block| starts.push(starts[starts.len() - 1] + block.length));
         let blocks = blocks.into_iter().map(Into::into).collect();
-        let file = Arc::new(OpenFile { client, name, blocks, starts, suspects: Mutex::default() });
+        let file = Arc::new(OpenFile { client, name, blocks, starts });
         Self { file, reads_ahead: READ_AHEAD_BYTES_DEFAULT / SEND_BYTES }
     }
 
-    pub(crate) fn of_entry(client: Client, entry: wire::Entry) -> Result<Self> {
+    /// Reads a file that has been listed with its blocks.
+    pub fn of_entry(client: Client, entry: wire::Entry) -> Result<Self> {
         if entry.is_directory {
             return Err(ErrorKind::Other.because(format!("{}: it is a directory", entry.path)));
         }
@@ -81,9 +78,18 @@ impl FileReader {
             .boxed()
     }
 
+    /// The bytes of `range` that the file has, in one piece.
+    pub async fn read_range(&self, range: Range<u64>) -> Result<Vec<u8>> {
+        Ok(self.read(range).try_collect::<Vec<_>>().await?.concat())
+    }
+
+    pub(crate) fn runtime(&self) -> &tokio::runtime::Handle {
+        self.file.client.control.runtime()
+    }
+
     /// Like [`Self::read`], for threads outside the runtime.
     pub fn read_blocking(&self, range: Range<u64>) -> impl Iterator<Item = Result<Bytes>> + Send + use<> {
-        let (mut pieces, runtime) = (self.read(range), self.file.client.control.runtime().clone());
+        let (mut pieces, runtime) = (self.read(range), self.runtime().clone());
         std::iter::from_fn(move || runtime.block_on(pieces.next()))
     }
 }
@@ -92,27 +98,51 @@ impl OpenFile {
     async fn read(self: Arc<Self>, index: usize, range: Range<u64>) -> Result<Vec<Bytes>> {
         let (started, mut stale) = (Instant::now(), None);
         loop {
-            let mut block = self.locate(index, stale.as_ref()).await?;
-            let known = block.clone();
-            let suspects = self.suspects.lock().unwrap().clone();
-            block.places.sort_by_key(|place| (suspects.contains(&place.node), place.node != self.client.near.0));
-            let mut faults = Vec::new();
-            for place in &block.places {
-                match self.read_replica(&block, place, &range, faults.len() + 1 == block.places.len()).await {
-                    Ok(pieces) => return Ok(pieces),
-                    Err(fault) => {
-                        tracing::info!(file = self.name, node = place.address, %fault, "a replica failed a read");
-                        self.suspects.lock().unwrap().insert(place.node);
-                        faults.push(fault);
-                    }
-                }
-            }
+            let block = self.locate(index, stale.as_ref()).await?;
+            let faults = match self.read_any(&block, &range).await {
+                Ok(pieces) => return Ok(pieces),
+                Err(faults) => faults,
+            };
             let may_return = faults.is_empty() || faults.iter().any(|fault| fault.kind == ErrorKind::Unreachable);
-            if stale.replace(known).is_some() {
+            if stale.replace(block.clone()).is_some() {
                 if !may_return || started.elapsed() > PATIENCE {
                     return Err(self.unreadable(block.name.into(), &faults));
                 }
                 tokio::time::sleep(RETRY_PAUSE).await;
+            }
+        }
+    }
+
+    /// Asks the replicas in turn, without giving up on those that are only slow. The first good answer serves.
+    async fn read_any(&self, block: &wire::Block, range: &Range<u64>) -> Result<Vec<Bytes>, Vec<Error>> {
+        let (nodes, mut places) = (&self.client.nodes, Vec::from_iter(&block.places));
+        let sound = places.len().min(block.copies.into());
+        places[..sound].sort_by_key(|place| nodes.reads_badly(place.node));
+        let ask = async |place| (Instant::now(), self.read_replica(block, place, range).await, place);
+        let (mut untried, mut asked, mut faults) = (places.into_iter(), FuturesUnordered::new(), Vec::new());
+        loop {
+            let latest = untried.next();
+            asked.extend(latest.map(ask));
+            let answer = match latest.filter(|_| untried.len() > 0) {
+                None => asked.next().await,
+                Some(latest) => match tokio::time::timeout(nodes.hedge_delay(), asked.next()).await {
+                    Ok(answer) => answer,
+                    Err(_) => {
+                        nodes.read_badly(latest.node);
+                        continue;
+                    }
+                },
+            };
+            match answer.ok_or_else(|| std::mem::take(&mut faults))? {
+                (began, Ok(pieces), _) => {
+                    nodes.read_took(began.elapsed());
+                    return Ok(pieces);
+                }
+                (_, Err(fault), place) => {
+                    tracing::info!(file = self.name, node = place.address, %fault, "a replica failed a read");
+                    nodes.read_badly(place.node);
+                    faults.push(fault);
+                }
             }
         }
     }
@@ -127,26 +157,17 @@ impl OpenFile {
         Ok(block.clone())
     }
 
-    async fn read_replica(
-        &self,
-        block: &wire::Block,
-        place: &wire::Place,
-        range: &Range<u64>,
-        is_last: bool,
-    ) -> Result<Vec<Bytes>> {
+    async fn read_replica(&self, block: &wire::Block, place: &wire::Place, range: &Range<u64>) -> Result<Vec<Bytes>> {
         let offset = packet::floor(range.start);
         let read = wire::ReadPackets { name: block.name, offset, length: (range.end - offset) as u32 };
         let call = Call::from(read).grant(block.grant.clone());
-        let call = if is_last { call } else { call.deadline(REPLICA_DEADLINE) };
         let packets =
             self.client.control.network().shard(place).exchange(call).await?.payload.pop().unwrap_or_default();
         packet::verify(&packets, block.name.into(), offset)?;
         if offset + (packet::data_length(packets.len()) as u64) < range.end {
             return Err(ErrorKind::Corrupt.because(format!("{} sent too few packets", place.address)));
         }
-        let base = packet::framed_length(offset);
-        let slice = |span: Range<u64>| packets.slice((span.start - base) as usize..(span.end - base) as usize);
-        Ok(packet::spans(range.clone()).map(slice).collect())
+        Ok(packet::data(&packets, offset, range.clone()).collect())
     }
 
     fn unreadable(&self, block: BlockId, faults: &[Error]) -> Error {
@@ -155,7 +176,7 @@ impl OpenFile {
         let causes: Vec<_> = faults.iter().map(|fault| fault.message.as_str()).collect();
         let causes = if causes.is_empty() { "no running node has it".into() } else { causes.join("; ") };
         kind.because(format!(
-            "{}: no replica of block {block} can be read ({causes}); see `shardmill cluster status`",
+            "{}: no replica of block {block} can be read ({causes}); see `shardmill fs check`",
             self.name
         ))
     }

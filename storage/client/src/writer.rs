@@ -1,11 +1,12 @@
 //! Cuts a stream of bytes into packets and blocks.
 
 use crate::Client;
-use crate::block_sender::{BlockSender, Route};
+use crate::block_sender::{BlockSender, Target};
 use shardmill_base::limits::*;
 use shardmill_base::packet::{self, DATA_BYTES, HEADER_BYTES};
-use shardmill_base::{Buffer, ErrorKind, Result, Token};
+use shardmill_base::{Alignment, Buffer, ErrorKind, Result, Token};
 use shardmill_rpc::wire;
+use std::time::{SystemTime, UNIX_EPOCH};
 use std::{collections::VecDeque, io::Read, sync::Arc};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
@@ -18,22 +19,75 @@ const SENDS_QUEUED: usize = 2;
 pub struct WriteOptions {
     pub replicas: u8,
     pub block_bytes: u64,
+    /// Keeps each record within one block.
+    pub alignment: Alignment,
     /// Whether an existing file is replaced.
     pub replace: bool,
-    /// About the most that the writer holds of bytes not yet synced.
+    /// Keeps the replicas off the writer's own node, where there are enough others.
+    pub elsewhere: bool,
+    /// By default, the time of the close.
+    pub modified: Option<SystemTime>,
+    /// About the most that the writer holds of bytes not yet synced. An aligned one also holds its longest record.
     pub memory_bytes: usize,
 }
 
 impl Default for WriteOptions {
     fn default() -> Self {
-        Self { replicas: REPLICAS_DEFAULT, block_bytes: BLOCK_BYTES_DEFAULT, replace: false, memory_bytes: 64 * MIB }
+        Self {
+            replicas: REPLICAS_DEFAULT,
+            block_bytes: BLOCK_BYTES_DEFAULT,
+            alignment: Alignment::None,
+            replace: false,
+            elsewhere: false,
+            modified: None,
+            memory_bytes: 64 * MIB,
+        }
+    }
+}
+
+impl WriteOptions {
+    pub fn check(&self) -> Result<()> {
+        if !(BLOCK_BYTES_MIN..=BLOCK_BYTES_MAX).contains(&self.block_bytes) {
+            return Err(ErrorKind::Invalid.because("the block size must be from 64KiB to 1GiB"));
+        }
+        match self.alignment {
+            Alignment::Fixed(width) if u64::from(width.get()) > self.block_bytes => {
+                Err(ErrorKind::Invalid.because("a record must fit in a block; raise --block-size"))
+            }
+            _ => Ok(()),
+        }
+    }
+
+    /// The most bytes of one block that its chain has not yet synced.
+    pub(crate) fn window(&self) -> u64 {
+        (self.memory_bytes / BLOCKS_IN_FLIGHT).max(2 * SEND_BYTES) as u64
+    }
+
+    /// Where a file with these options goes.
+    pub fn destination(&self, path: &str) -> Box<wire::Destination> {
+        let layout = wire::Layout {
+            block_bytes: self.block_bytes as u32,
+            alignment: self.alignment.code(),
+            replicas: self.replicas,
+        };
+        let modified_unix_ms =
+            self.modified.map(|time| time.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis() as u64));
+        Box::new(wire::Destination {
+            path: path.into(),
+            is_directory: false,
+            replace: self.replace,
+            layout,
+            modified_unix_ms,
+        })
     }
 }
 
 /// Writes a series of blocks under one lease. Bytes land in their place among the packets, and are not copied again.
 pub struct BlockWriter {
-    route: Arc<Route>,
+    target: Arc<Target>,
     block_bytes: u64,
+    /// The data that has been handed to senders.
+    handed_over: u64,
     packets: Buffer,
     /// The free part of the current packet.
     position: usize,
@@ -50,12 +104,20 @@ pub struct BlockWriter {
 impl BlockWriter {
     /// The blocks are deleted when the lease `owner` ends, unless a file has them by then.
     pub fn new(client: Client, owner: Token, options: WriteOptions) -> Result<Self> {
-        if !(BLOCK_BYTES_MIN..=BLOCK_BYTES_MAX).contains(&options.block_bytes) {
-            return Err(ErrorKind::Invalid.because("the block size must be from 64KiB to 1GiB"));
-        }
-        let window = (options.memory_bytes / BLOCKS_IN_FLIGHT).max(2 * SEND_BYTES) as u64;
+        Self::to(Target {
+            client,
+            owner,
+            options: WriteOptions { alignment: Alignment::None, ..options },
+            destination: None,
+        })
+    }
+
+    pub(crate) fn to(target: Target) -> Result<Self> {
+        let options = target.options;
+        options.check()?;
         Ok(Self {
-            route: Arc::new(Route { client, owner, replicas: options.replicas, window, avoid: <_>::default() }),
+            target: Arc::new(target),
+            handed_over: 0,
             block_bytes: options.block_bytes,
             packets: Buffer::new(SEND_BYTES),
             position: HEADER_BYTES,
@@ -90,7 +152,7 @@ impl BlockWriter {
 
     /// Writes all of `source`, and returns its length. It blocks, so it must not run on the runtime's own threads.
     pub fn copy_from(&mut self, mut source: impl Read) -> Result<u64> {
-        let (runtime, mut length) = (self.route.client.control.runtime().clone(), 0);
+        let (runtime, mut length) = (self.target.client.control.runtime().clone(), 0);
         loop {
             if self.position == self.limit {
                 runtime.block_on(self.next_packet())?;
@@ -116,7 +178,7 @@ impl BlockWriter {
         self.failure.clone()
     }
 
-    fn left_in_block(&self) -> u64 {
+    pub(crate) fn left_in_block(&self) -> u64 {
         self.block_bytes - self.sent - packet::data_length(self.position) as u64
     }
 
@@ -128,11 +190,16 @@ impl BlockWriter {
         if self.queue.is_none() {
             self.settle(BLOCKS_IN_FLIGHT - 1).await?;
             let (queue, queued) = mpsc::channel(SENDS_QUEUED);
-            let sender =
-                self.route.client.control.runtime().spawn(BlockSender::new(self.route.clone(), queued).run(capacity));
+            let sender = self
+                .target
+                .client
+                .control
+                .runtime()
+                .spawn(BlockSender::new(self.target.clone(), queued, self.handed_over).run(capacity));
             self.senders.push_back(AbortOnDropHandle::new(sender));
             self.queue = Some(queue);
         }
+        self.handed_over += packet::data_length(self.position) as u64;
         if self.queue.as_ref().expect("just opened").send(packets).await.is_err() {
             return Err(self.settle(0).await.expect_err("a sender stops early only when it fails"));
         }
@@ -149,15 +216,21 @@ impl BlockWriter {
         Ok(())
     }
 
-    /// The blocks, once each is synced on all of its replicas.
-    pub async fn finish(mut self) -> Result<wire::Part> {
+    /// Ends the current block here. What follows starts another.
+    pub(crate) async fn end_block(&mut self) -> Result<()> {
         self.failure.clone()?;
         let buffered = packet::data_length(self.position) as u64;
         if buffered > 0 {
             self.position = packet::framed_length(buffered) as usize;
-            self.send(buffered).await?;
+            self.failure = self.send(buffered).await;
         }
-        self.queue = None;
+        (self.queue, self.sent, self.position, self.limit) = (None, 0, HEADER_BYTES, PACKET_BYTES);
+        self.failure.clone()
+    }
+
+    /// The blocks, once each is synced on all of its replicas.
+    pub async fn finish(mut self) -> Result<wire::Part> {
+        self.end_block().await?;
         self.settle(0).await?;
         Ok(wire::Part { blocks: self.blocks })
     }

@@ -1,18 +1,28 @@
-//! The file tree, the map of replicas, and placement. All are plain data: no IO, clock or thread.
+//! The file tree, the map of replicas, placement and the planning of repairs. There is no IO, clock or thread here.
 //!
 //! ```
 //! use shardmill_namespace::{File, Tree, TreePath};
 //! let mut tree = Tree::default();
 //! tree.put_file(&TreePath::parse("/logs/today")?, File::default(), false, 0)?;
-//! assert_eq!(tree.file_count(), 1);
+//! tree.rename(&TreePath::parse("/logs")?, &TreePath::parse("/old/logs")?, false, 0)?;
+//! assert_eq!((tree.usage().files, tree.usage().directories), (1, 2));
 //! # Ok::<(), shardmill_base::Error>(())
 //! ```
 
+mod healing;
+mod inode;
 mod path;
 pub mod placement;
+mod references;
 mod replicas;
+mod site;
+mod table;
 mod tree;
 
+pub use healing::{Catalog, Copy, Fate, Healer, Health, Hold, NodeOrders, Rebalancing};
+pub use inode::{Directory, File, FileBlock, Inode, Usage};
 pub use path::TreePath;
-pub use replicas::{Holdings, Replica, Replicas};
-pub use tree::{Directory, File, FileBlock, Inode, Tree};
+pub use references::References;
+pub use replicas::{Holdings, Replica};
+pub use site::{Presence, Site, SiteDisk, Sites};
+pub use tree::{Trashed, Tree};

@@ -1,6 +1,6 @@
 //! Paths in the cluster's namespace.
 
-use shardmill_base::limits::{NAME_BYTES_MAX, PATH_BYTES_MAX, PATH_DEPTH_MAX};
+use shardmill_base::limits::{NAME_BYTES_MAX, PATH_BYTES_MAX};
 use shardmill_base::{ErrorKind, Result};
 use std::fmt;
 
@@ -20,8 +20,6 @@ impl<'a> TreePath<'a> {
             "a cluster path has no .. and no NUL".into()
         } else if names.iter().any(|name| name.len() > NAME_BYTES_MAX) {
             format!("a name may have at most {NAME_BYTES_MAX} bytes")
-        } else if names.len() > PATH_DEPTH_MAX {
-            format!("a path may be at most {PATH_DEPTH_MAX} names deep")
         } else {
             return Ok(Self(names));
         };
@@ -30,6 +28,11 @@ impl<'a> TreePath<'a> {
 
     pub fn names(&self) -> &[&'a str] {
         &self.0
+    }
+
+    /// The path of its first `depth` names.
+    pub fn ancestor(&self, depth: usize) -> Self {
+        Self(self.0[..depth].to_vec())
     }
 
     pub fn join(&self, name: &'a str) -> Self {

@@ -1,43 +1,162 @@
-//! Chooses the nodes of a new block's chain.
+//! Chooses the nodes for a block's replicas, and the order to read them in.
 
-use shardmill_base::{ErrorKind, NodeId, Result};
+use crate::{Site, Sites};
+use shardmill_base::{ErrorKind, NodeId, Result, balance};
+use std::time::Duration;
 
-/// The chain for a block that should have `replicas`: the writer's own node first, then others at random.
-///
-/// With nodes down it may be shorter, but never one copy, unless one was asked for or only one node is `registered`.
-pub fn choose_chain(
-    mut usable: Vec<NodeId>,
-    registered: usize,
-    replicas: usize,
-    near: NodeId,
-    random: &mut fastrand::Rng,
-) -> Result<Vec<NodeId>> {
-    let needed = replicas.min(registered).clamp(1, 2);
-    if usable.len() < needed {
-        let message = format!("a block needs {needed} nodes, and {} of {registered} can take one", usable.len());
-        return Err(ErrorKind::Other.because(format!("{message}; see `shardmill cluster status`")));
+/// Where a client runs.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Origin {
+    pub node: NodeId,
+    pub host: u64,
+}
+
+/// What a writer asks of a new block's chain.
+#[derive(Clone, Debug, Default)]
+pub struct Wish {
+    pub replicas: usize,
+    pub bytes: u64,
+    pub origin: Origin,
+    /// The writer wants no replica on its own node.
+    pub elsewhere: bool,
+    pub avoid: Vec<NodeId>,
+}
+
+impl Origin {
+    fn is_at(&self, sites: &Sites, node: NodeId) -> bool {
+        if sites.contains_key(&self.node) { node == self.node } else { sites[&node].host == self.host }
     }
-    random.shuffle(&mut usable);
-    usable.sort_by_key(|&node| node != near);
-    usable.truncate(replicas);
-    Ok(usable)
+}
+
+fn lag_limit(sites: &Sites) -> Duration {
+    balance::lag_limit(sites.values().filter(|site| site.is_up()).map(Site::latency))
+}
+
+/// With nodes down a chain may be short, but never one copy, unless one was asked for or there is only one node.
+fn chain_length_min(sites: &Sites, replicas: usize) -> usize {
+    replicas.min(sites.values().filter(|site| !site.is_draining).count()).clamp(1, 2)
+}
+
+/// The node for one more replica of a block that is on `chosen` and should have `replicas`.
+///
+/// The second shares the first one's rack, unless it is the last. After that, one goes to another rack.
+pub(crate) fn choose_next(
+    sites: &Sites,
+    candidates: impl Iterator<Item = NodeId>,
+    chosen: &[NodeId],
+    (replicas, bytes): (usize, u64),
+    load: impl Fn(NodeId) -> u32,
+    random: &mut fastrand::Rng,
+) -> Option<NodeId> {
+    let only_rack = chosen.first().map(|first| &sites[first].rack);
+    let only_rack = only_rack.filter(|&rack| chosen.iter().all(|node| sites[node].rack == *rack));
+    let (stay_in_rack, lag_limit) = (chosen.len() == 1 && replicas > 2, lag_limit(sites));
+    candidates.filter(|node| !chosen.contains(node)).min_by_key(|&node| {
+        let site = &sites[&node];
+        let in_wrong_rack = only_rack.is_some_and(|rack| (site.rack == *rack) != stay_in_rack);
+        let lot = balance::lot(site.free_bytes(), site.load + load(node), random);
+        (site.free_bytes() < bytes, site.latency() > lag_limit, in_wrong_rack, lot)
+    })
+}
+
+pub fn choose_chain(sites: &Sites, wish: &Wish, random: &mut fastrand::Rng) -> Result<Vec<NodeId>> {
+    let (needed, lag_limit) = (chain_length_min(sites, wish.replicas), lag_limit(sites));
+    let usable = sites.iter().filter(|(node, site)| site.takes_blocks() && !wish.avoid.contains(node));
+    let mut usable: Vec<_> = usable.map(|(&node, _)| node).collect();
+    if usable.len() < needed {
+        let message = format!("a block needs {needed} nodes, and {} of {} can take one", usable.len(), sites.len());
+        return Err(ErrorKind::TooFewNodes.because(format!("{message}; see `shardmill cluster status`")));
+    }
+    let mut narrow = |least: usize, keep: &dyn Fn(NodeId) -> bool| {
+        if usable.iter().filter(|&&node| keep(node)).count() >= least {
+            usable.retain(|&node| keep(node));
+        }
+    };
+    narrow(needed, &|node| sites[&node].latency() <= lag_limit);
+    narrow(wish.replicas, &|node| !wish.elsewhere || !wish.origin.is_at(sites, node));
+    let (size, mut chain) = ((wish.replicas, wish.bytes), Vec::new());
+    let is_near = |&node: &NodeId| wish.origin.is_at(sites, node) && sites[&node].free_bytes() >= wish.bytes;
+    let near = usable.iter().copied().filter(|node| !wish.elsewhere && is_near(node));
+    chain.extend(choose_next(sites, near, &[], size, |_| 0, random));
+    while chain.len() < wish.replicas.min(usable.len()) {
+        chain.extend(choose_next(sites, usable.iter().copied(), &chain, size, |_| 0, random));
+    }
+    Ok(chain)
+}
+
+/// The node of a chain that its writer should give up, because it is silent, lagging or draining and others would do.
+pub fn weak_link(sites: &Sites, chain: &[NodeId]) -> Option<NodeId> {
+    let lag_limit = lag_limit(sites);
+    let is_weak = |site: &Site| !site.takes_blocks() || site.sound_disks().any(|disk| disk.latency > lag_limit);
+    let has_choice = sites.values().filter(|site| !is_weak(site)).count() >= chain_length_min(sites, chain.len());
+    chain.iter().copied().find(|node| has_choice && sites.get(node).is_none_or(is_weak))
+}
+
+/// Ranks nodes for a reader at `origin`: those that keep up first, and then the nearest.
+pub fn read_order(sites: &Sites, origin: Origin) -> impl Fn(NodeId) -> (bool, u8) {
+    let lag_limit = lag_limit(sites);
+    let home = sites.get(&origin.node).or_else(|| sites.values().find(|site| site.host == origin.host));
+    move |node| {
+        let site = &sites[&node];
+        let nearness = [origin.is_at(sites, node), home.is_some_and(|home| home.rack == site.rack), true];
+        (site.latency() > lag_limit, nearness.iter().take_while(|&&is_so| !is_so).count() as u8)
+    }
 }
 
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use super::*;
+    use crate::{Presence, SiteDisk};
 
-    fn chain(usable: u64, registered: usize, replicas: usize) -> Option<Vec<NodeId>> {
-        let usable = (1..=usable).map(NodeId).collect();
-        choose_chain(usable, registered, replicas, NodeId(2), &mut fastrand::Rng::with_seed(1)).ok()
+    /// Node `i` is in the rack that letter `i` names, and on a machine of its own.
+    pub fn sites(racks: &str) -> Sites {
+        let site = |(rack, id): (char, u64)| {
+            let disks = vec![SiteDisk { free_bytes: 1 << 40, ..<_>::default() }];
+            let site = Site { rack: rack.into(), host: 100 + id, shards: 2, disks, ..<_>::default() };
+            (NodeId(id), Site { presence: Presence::Up, has_reported: true, ..site })
+        };
+        racks.chars().zip(1..).map(site).collect()
+    }
+
+    fn chains(sites: &Sites, wish: &Wish) -> Vec<Vec<u64>> {
+        let chain = |seed| choose_chain(sites, wish, &mut fastrand::Rng::with_seed(seed)).unwrap_or_default();
+        (0..1000).map(|seed| chain(seed).iter().map(|node| node.0).collect()).collect()
+    }
+
+    fn wish(replicas: usize, host: u64) -> Wish {
+        Wish { replicas, origin: Origin { host, ..<_>::default() }, ..<_>::default() }
     }
 
     #[test]
-    fn a_chain_starts_at_the_writer_and_never_settles_for_one_copy() {
-        assert_eq!(chain(5, 5, 3).map(|chain| (chain[0], chain.len())), Some((NodeId(2), 3)));
-        assert_eq!(chain(2, 3, 3).unwrap().len(), 2);
-        assert_eq!(chain(1, 3, 3), None);
-        assert_eq!(chain(1, 3, 1).unwrap().len(), 1);
-        assert_eq!(chain(1, 1, 3).unwrap().len(), 1);
+    fn a_chain_goes_from_the_writer_to_its_rack_to_another() {
+        let sites = sites("aaabb");
+        assert!(chains(&sites, &wish(3, 102)).iter().all(|chain| matches!(chain[..], [2, 1 | 3, 4 | 5])));
+        assert!(chains(&sites, &wish(2, 102)).iter().all(|chain| matches!(chain[..], [2, 4 | 5])));
+        let elsewhere = chains(&sites, &Wish { elsewhere: true, ..wish(3, 102) });
+        assert!(elsewhere.iter().all(|chain| chain.len() == 3 && !chain.contains(&2)));
+        let order = read_order(&sites, wish(3, 102).origin);
+        assert!(order(NodeId(2)) < order(NodeId(1)) && order(NodeId(1)) < order(NodeId(4)));
+    }
+
+    #[test]
+    fn free_space_and_load_set_each_nodes_share() {
+        let mut sites = sites("aaa");
+        sites.get_mut(&NodeId(1)).unwrap().disks[0].free_bytes *= 3;
+        sites.get_mut(&NodeId(3)).unwrap().load = 99;
+        let share = |node| chains(&sites, &wish(1, 0)).iter().filter(|chain| chain[0] == node).count();
+        assert!((700..800).contains(&share(1)) && share(3) < 10, "{} {}", share(1), share(3));
+    }
+
+    #[test]
+    fn a_chain_leaves_out_the_silent_and_the_lagging_but_never_settles_for_one_copy() {
+        let (mut sites, all) = (sites("aaa"), [1, 2, 3].map(NodeId));
+        sites.get_mut(&NodeId(1)).unwrap().disks[0].latency = Duration::from_secs(3);
+        assert!(chains(&sites, &wish(3, 101)).iter().all(|chain| chain.len() == 2 && !chain.contains(&1)));
+        assert_eq!(weak_link(&sites, &all), Some(NodeId(1)));
+        sites.values_mut().for_each(|site| site.disks[0].latency = Duration::from_secs(3));
+        assert_eq!((chains(&sites, &wish(3, 101))[0].len(), weak_link(&sites, &all)), (3, None));
+        sites.values_mut().skip(1).for_each(|site| site.presence = Presence::Away);
+        assert!(chains(&sites, &wish(3, 0))[0].is_empty() && chains(&sites, &wish(1, 0))[0] == [1]);
+        assert_eq!(chains(&self::sites("a"), &wish(3, 0))[0], [1]);
     }
 }

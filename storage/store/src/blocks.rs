@@ -1,139 +1,221 @@
-//! A shard's blocks: where each lies, and how it is written, read and deleted.
+//! A shard's blocks, over all its disks: where each lies, and how it is started, read and deleted.
 
-use crate::Event;
-use crate::segment::{Distrust, Kind, Segment, Synced, extent_bytes};
-use crate::segment_log::Record;
-use bytes::Bytes;
-use futures::FutureExt;
+use crate::block_writer::BlockWriter;
+use crate::segment::Kind;
+use crate::volume::{Extent, Volume};
+use crate::{Event, ShardHealth};
 use futures::channel::mpsc::UnboundedSender;
-use futures::future::{LocalBoxFuture, Shared, join_all};
-use futures::lock::Mutex;
-use shardmill_base::buffer::total_length;
+use futures::future::{join_all, try_join_all};
 use shardmill_base::packet::{self, DATA_BYTES};
-use shardmill_base::{BlockId, Buffer, Context, ErrorKind, Result};
-use shardmill_rpc::wire;
-use shardmill_shard::Disk;
+use shardmill_base::{BlockId, Buffer, ErrorKind, Result, balance};
+use shardmill_rpc::wire::{self, Condition};
+use shardmill_shard::{Disk, spawn};
 use std::cell::{Cell, RefCell};
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::{ops::Range, rc::Rc};
 
-#[derive(Clone)]
-struct Extent {
-    segment: Rc<Segment>,
-    offset: u64,
-    /// The data that may be read: for a durable block, what is synced.
-    length: u64,
-    /// The space that it takes, once its writer has gone.
-    closed_bytes: Option<u64>,
+#[derive(Clone, Copy, PartialEq)]
+pub enum Purpose {
+    Write,
+    /// It may take the place of a replica that is short, damaged or on a disk that is going.
+    Copy,
+    Spill,
 }
 
 pub struct Blocks {
-    pub disk: Box<dyn Disk>,
     shard: u16,
-    shards: u16,
-    next_segment: Cell<u64>,
-    /// The segment that takes new blocks, for each [`Kind`].
-    active: [Mutex<Option<Rc<Segment>>>; 2],
-    extents: RefCell<HashMap<BlockId, Extent>>,
-    distrust: Distrust,
+    volumes: Vec<Rc<Volume>>,
+    /// What can be read.
+    extents: RefCell<BTreeMap<BlockId, Extent>>,
+    /// The blocks being written, and whether each is to be deleted when its writer has gone.
+    writing: RefCell<HashMap<BlockId, bool>>,
+    bytes: Cell<u64>,
     events: UnboundedSender<Event>,
 }
 
 impl Blocks {
-    /// Recovers the segments whose id is `shard` modulo `shards`, so the shard count may change between runs.
     pub async fn open(
-        disk: Box<dyn Disk>,
+        disks: Vec<Option<Box<dyn Disk>>>,
         shard: u16,
         shards: u16,
         events: UnboundedSender<Event>,
     ) -> Result<Rc<Self>> {
-        let files = disk.list().await?;
-        let mine = |&(id, _): &(u64, Kind)| id % u64::from(shards) == u64::from(shard);
-        let segments: BTreeSet<_> = files.iter().filter_map(|name| Kind::of_file(name)).filter(mine).collect();
-        let (mut extents, distrust) = (HashMap::new(), Distrust::default());
-        for &(id, kind) in &segments {
-            let mut segment = Segment::open(&*disk, id, kind, distrust.clone()).await?;
-            let records = segment.recover().await.context(|| format!("segment {id}"))?;
-            if records.is_empty() && !segment.damaged {
-                segment.remove_files(&*disk).await?;
-            }
-            let segment = Rc::new(segment);
-            extents.extend(records.iter().map(|record| {
-                let (offset, length) = (record.offset.get(), record.length.get());
-                (
-                    record.block(),
-                    Extent { segment: segment.clone(), offset, length, closed_bytes: Some(extent_bytes(length)) },
-                )
-            }));
-        }
-        let next_segment = Cell::new(segments.last().map_or(shard.into(), |(id, _)| id + u64::from(shards)));
-        let extents = RefCell::new(extents);
-        Ok(Rc::new(Self { disk, shard, shards, next_segment, active: <_>::default(), extents, distrust, events }))
+        let volumes = disks.into_iter().zip(0..).map(|(disk, index)| Rc::new(Volume::new(disk, index, shard, shards)));
+        let (extents, writing, bytes) = <_>::default();
+        let blocks = Rc::new(Self { shard, volumes: volumes.collect(), extents, writing, bytes, events });
+        // A crash between a copy's sync and the delete of what it replaced leaves two. The later one is found last.
+        let twins = RefCell::new(Vec::new());
+        let found = |block, extent: Extent| {
+            let is_shorter = blocks.extents.borrow().get(&block).is_some_and(|other| extent.length < other.length);
+            twins
+                .borrow_mut()
+                .extend(if is_shorter { Some(extent) } else { blocks.set(block, Some(extent)) }.map(|it| (block, it)));
+        };
+        try_join_all(blocks.volumes.iter().map(|volume| volume.recover(&found))).await?;
+        blocks.discard(twins.take()).await;
+        Ok(blocks)
+    }
+
+    /// Returns what was there.
+    pub(crate) fn set(&self, block: BlockId, extent: Option<Extent>) -> Option<Extent> {
+        let (mut extents, length) =
+            (self.extents.borrow_mut(), |it: &Option<Extent>| it.as_ref().map_or(0, |it| it.length));
+        let added = length(&extent);
+        let earlier = match extent {
+            Some(extent) => extents.insert(block, extent),
+            None => extents.remove(&block),
+        };
+        self.bytes.update(|bytes| bytes + u64::from(added) - u64::from(length(&earlier)));
+        earlier
+    }
+
+    pub(crate) fn volume(&self, extent: &Extent) -> &Volume {
+        &self.volumes[usize::from(extent.segment.volume)]
+    }
+
+    /// How many blocks there are, and their bytes.
+    pub fn totals(&self) -> (usize, u64) {
+        (self.extents.borrow().len(), self.bytes.get())
+    }
+
+    /// The durable block that is `skipped` on from the first after `block`, going round, with its sound length.
+    pub fn next_after(&self, block: BlockId, skipped: usize) -> Option<(BlockId, u64)> {
+        let (extents, after) = (self.extents.borrow(), (std::ops::Bound::Excluded(block), std::ops::Bound::Unbounded));
+        let mut durable = extents.range(after).chain(&*extents).filter(|(_, it)| it.segment.kind == Kind::Durable);
+        durable.nth(skipped).map(|(&block, extent)| (block, extent.sound_length.into()))
     }
 
     /// Announces every durable block.
     pub fn report(&self) {
-        for (&block, extent) in self.extents.borrow().iter() {
-            if extent.segment.kind == Kind::Durable && extent.length > 0 {
-                self.announce(block, extent.length);
-            }
+        self.extents.borrow().keys().for_each(|&block| self.announce(block));
+    }
+
+    /// Tells the node how the block stands now.
+    pub(crate) fn announce(&self, block: BlockId) {
+        let (length, disk, condition) = match self.extents.borrow().get(&block) {
+            Some(extent) if extent.segment.kind == Kind::Spill => return,
+            Some(Extent { segment, length, sound_length, .. }) => (
+                *sound_length,
+                segment.volume,
+                if sound_length < length { Condition::Damaged } else { Condition::Whole },
+            ),
+            None => (0, 0, Condition::Gone),
+        };
+        let replica = wire::Replica { block: block.into(), length: length.into(), shard: self.shard, disk, condition };
+        let _ = self.events.unbounded_send(Event::Replica(replica));
+    }
+
+    /// Looks at each disk, without waiting for any.
+    pub fn probe(&self) {
+        self.volumes.iter().cloned().for_each(|volume| spawn(async move { volume.probe().await }));
+    }
+
+    pub fn health(&self) -> ShardHealth {
+        let describe = |volume: &Rc<Volume>| wire::DiskHealth {
+            free_bytes: volume.free_bytes.get(),
+            latency_ms: volume.watch.latency().as_millis() as u32,
+            has_failed: volume.watch.check().is_err(),
+        };
+        let quiet = self.volumes.iter().filter(|volume| volume.is_closed.get() && volume.open_blocks.get() == 0);
+        ShardHealth {
+            shard: self.shard,
+            disks: self.volumes.iter().map(describe).collect(),
+            open_blocks: self.writing.borrow().len() as u32,
+            quiet_disks: quiet.map(|volume| volume.index).collect(),
         }
     }
 
-    fn announce(&self, block: BlockId, length: u64) {
-        let _ = self.events.unbounded_send(Event::Replica(wire::Replica {
-            block: block.into(),
-            length,
-            shard: self.shard,
-        }));
+    pub fn close_disks(&self, closed: &[u16]) {
+        self.volumes.iter().for_each(|volume| volume.is_closed.set(closed.contains(&volume.index)));
+    }
+
+    pub async fn reclaim(self: Rc<Self>) {
+        join_all(self.volumes.iter().map(|volume| volume.reclaim())).await;
     }
 
     /// Starts a block of at most `capacity` bytes.
-    pub async fn create(self: &Rc<Self>, block: BlockId, capacity: u64, kind: Kind) -> Result<BlockWriter> {
-        let mut active = self.active[kind as usize].lock().await;
-        self.distrust.borrow().clone().map_or(Ok(()), Err)?;
-        if self.extents.borrow().contains_key(&block) {
+    pub async fn create(self: &Rc<Self>, block: BlockId, capacity: u64, purpose: Purpose) -> Result<BlockWriter> {
+        let capacity = u32::try_from(capacity).map_err(|_| ErrorKind::Invalid.because("the block is too large"))?;
+        let must_stay =
+            |it: &Extent| purpose != Purpose::Copy || (it.sound_length > capacity && self.volume(it).takes_blocks());
+        if self.extents.borrow().get(&block).is_some_and(must_stay) || self.writing.borrow().contains_key(&block) {
             return Err(ErrorKind::Conflict.because(format!("block {block} exists already")));
         }
-        if let Some(full) = active.take_if(|segment| segment.is_full()) {
-            full.retire().await;
-        }
-        let segment = match &*active {
-            Some(segment) => segment.clone(),
-            None => active.insert(self.new_segment(kind).await?).clone(),
-        };
-        let offset = segment.claim(&*self.disk, extent_bytes(capacity)).await?;
-        segment.blocks.update(|blocks| blocks + 1);
-        let extent = Extent { segment: segment.clone(), offset, length: 0, closed_bytes: None };
-        self.extents.borrow_mut().insert(block, extent);
-        let open = OpenBlock { blocks: self.clone(), segment, block, offset, capacity, length: Cell::new(0) };
-        Ok(BlockWriter { open: Rc::new(open), unfinished: Vec::new() })
+        self.writing.borrow_mut().insert(block, false);
+        let claimed = self.claim(if purpose == Purpose::Spill { Kind::Spill } else { Kind::Durable }, capacity).await;
+        let extent = claimed.inspect_err(|_| _ = self.end_writing(block))?;
+        Ok(BlockWriter::new(self.clone(), block, extent, purpose))
     }
 
-    async fn new_segment(&self, kind: Kind) -> Result<Rc<Segment>> {
-        let id = self.next_segment.replace(self.next_segment.get() + u64::from(self.shards));
-        let segment = Segment::open(&*self.disk, id, kind, self.distrust.clone()).await?;
-        if kind == Kind::Durable {
-            segment.begin_log(&*self.disk).await?;
+    /// Tries the disks in turn, the likeliest to have room and time first.
+    async fn claim(&self, kind: Kind, capacity: u32) -> Result<Extent> {
+        // A job that is running on a draining node may still spill.
+        let mut volumes: Vec<_> = self.volumes.iter().filter(|it| kind == Kind::Spill || !it.is_closed.get()).collect();
+        if volumes.len() > 1 {
+            let (limit, mut random) =
+                (balance::lag_limit(volumes.iter().map(|it| it.watch.latency())), fastrand::Rng::new());
+            volumes.sort_by_cached_key(|it| {
+                let lot = balance::lot(it.free_bytes.get(), it.open_blocks.get(), &mut random);
+                (!it.takes_blocks(), it.watch.latency() > limit, lot)
+            });
         }
-        Ok(Rc::new(segment))
+        let mut first_error = None;
+        for volume in volumes {
+            volume.open_blocks.update(|open| open + 1);
+            match volume.claim(kind, capacity).await {
+                Ok(extent) => return Ok(extent),
+                Err(error) => drop(first_error.get_or_insert(error)),
+            }
+            volume.open_blocks.update(|open| open - 1);
+        }
+        Err(first_error.unwrap_or_else(|| ErrorKind::Other.because("it is draining, or its disks are retired")))
+    }
+
+    /// Returns whether the block was deleted meanwhile.
+    pub(crate) fn end_writing(&self, block: BlockId) -> bool {
+        self.writing.borrow_mut().remove(&block).expect("it was being written")
+    }
+
+    pub(crate) fn is_deleted(&self, block: BlockId) -> bool {
+        self.writing.borrow().get(&block) == Some(&true)
+    }
+
+    pub(crate) fn extent(&self, block: BlockId) -> Option<Extent> {
+        self.extents.borrow().get(&block).cloned()
     }
 
     fn find(&self, block: BlockId, range: &Range<u64>) -> Result<Extent> {
-        let extent = self.extents.borrow().get(&block).filter(|extent| range.end <= extent.length).cloned();
+        let extent = self.extent(block).filter(|extent| range.end <= extent.length.into());
         extent.ok_or_else(|| ErrorKind::NotFound.because(format!("block {block} is not here up to byte {}", range.end)))
     }
 
-    /// The checked packets that hold `range`, which starts a packet.
+    /// How much data the packets have that hold the block's first `length` bytes.
+    pub fn whole_packets(&self, block: BlockId, length: u64) -> Result<u64> {
+        Ok(length.next_multiple_of(DATA_BYTES as u64).min(self.find(block, &(0..length))?.length.into()))
+    }
+
+    /// The checked packets that hold `range`, which starts a packet. Damage is announced, so that it is repaired.
     pub async fn read_packets(&self, block: BlockId, range: Range<u64>) -> Result<Buffer> {
         let extent = self.find(block, &range)?;
-        let start = packet::framed_length(range.start);
-        let end = packet::framed_length(range.end.next_multiple_of(DATA_BYTES as u64).min(extent.length));
-        let packets = extent.segment.data.read(extent.offset + start, (end - start) as usize).await;
-        let packets =
-            packets.map_err(|cause| ErrorKind::Corrupt.because(format!("cannot read block {block}: {cause}")))?;
-        packet::verify(&packets, block, range.start)?;
-        Ok(packets)
+        let (start, end) =
+            (packet::framed_length(range.start), packet::framed_length(self.whole_packets(block, range.end)?));
+        let (position, cause) = match extent.segment.data.read(extent.offset + start, (end - start) as usize).await {
+            Err(cause) => (range.start, format!("cannot be read at byte {}: {cause}", range.start)),
+            Ok(packets) => match packet::first_damage(&packets, block, range.start) {
+                Some(position) => (position, format!("fails its checksum at byte {position}")),
+                None => return Ok(packets),
+            },
+        };
+        match self.extents.borrow_mut().get_mut(&block).filter(|current| current.is(&extent)) {
+            Some(current) if position < current.sound_length.into() => {
+                tracing::warn!(%block, cause, "a replica is damaged");
+                current.sound_length = position as u32;
+            }
+            Some(_) => {}
+            None => return Err(ErrorKind::NotFound.because(format!("block {block} has just been deleted or moved"))),
+        }
+        self.announce(block);
+        Err(ErrorKind::Corrupt.because(format!("block {block} {cause}")))
     }
 
     /// Exactly the bytes `range` of a spill, unchecked: its batches have their producers' checksums.
@@ -150,133 +232,26 @@ impl Blocks {
         Ok(bytes)
     }
 
-    /// Deletes blocks and frees their space. One that is still being written is left for a later order.
-    pub async fn delete(&self, blocks: impl IntoIterator<Item = BlockId>) {
-        let mut by_segment = HashMap::<_, Vec<_>>::new();
+    /// The blocks are gone for readers and reports at once. The future that it returns frees their space.
+    pub fn delete(self: &Rc<Self>, blocks: Vec<BlockId>) -> impl Future<Output = ()> + use<> {
+        let mut doomed = Vec::new();
         for block in blocks {
-            let found = self.extents.borrow().get(&block).cloned();
-            match found {
-                Some(Extent { closed_bytes: None, .. }) => {}
-                Some(extent) => {
-                    self.extents.borrow_mut().remove(&block);
-                    by_segment.entry(Rc::as_ptr(&extent.segment)).or_default().push((block, extent));
-                }
-                None => self.announce(block, 0),
+            let extent = self.set(block, None);
+            if extent.as_ref().is_none_or(|extent| extent.segment.kind == Kind::Durable) {
+                self.announce(block);
             }
+            let is_open = self.writing.borrow_mut().get_mut(&block).map(|is_deleted| *is_deleted = true).is_some();
+            // An open block's writer frees its own extent, which it may still be writing to.
+            doomed.extend(extent.filter(|extent| !is_open || extent.capacity > 0).map(|extent| (block, extent)));
         }
-        for doomed in by_segment.into_values() {
-            let segment = &doomed[0].1.segment;
-            let logged = doomed.iter().filter(|(_, extent)| segment.kind == Kind::Durable && extent.length > 0);
-            let records: Vec<_> = logged.map(|(block, extent)| Record::new(*block, extent.offset, 0)).collect();
-            if !records.is_empty()
-                && let Err(error) = segment.commit(records.clone()).await
-            {
-                // A full disk must still delete. After a restart the block is back, unreadable, and is deleted again.
-                tracing::warn!(%error, "cannot log a delete");
-            }
-            self.release(segment, doomed.iter().map(|(_, extent)| extent)).await;
-            records.iter().for_each(|record| self.announce(record.block(), 0));
-        }
+        let blocks = self.clone();
+        async move { blocks.discard(doomed).await }
     }
 
-    async fn release(&self, segment: &Rc<Segment>, extents: impl ExactSizeIterator<Item = &Extent>) {
-        // Held so that no block is placed in a segment that is going.
-        let mut active = self.active[segment.kind as usize].lock().await;
-        segment.blocks.update(|blocks| blocks - extents.len());
-        let is_empty = segment.blocks.get() == 0 && !segment.damaged;
-        active.take_if(|active| is_empty && Rc::ptr_eq(active, segment));
-        drop(active);
-        if !is_empty {
-            for extent in extents {
-                segment.free(extent.offset..extent.offset + extent.closed_bytes.unwrap_or(0)).await;
-            }
-        } else if let Err(error) = segment.remove_files(&*self.disk).await {
-            tracing::debug!(%error, "cannot remove an empty segment until the next start");
-        }
-    }
-}
-
-/// Shared by a block's writer and its unfinished writes, so it closes only when the disk is done with it.
-struct OpenBlock {
-    blocks: Rc<Blocks>,
-    segment: Rc<Segment>,
-    block: BlockId,
-    offset: u64,
-    capacity: u64,
-    length: Cell<u64>,
-}
-
-impl OpenBlock {
-    fn change<T>(&self, change: impl FnOnce(&mut Extent) -> T) -> T {
-        change(self.blocks.extents.borrow_mut().get_mut(&self.block).expect("open blocks are never deleted"))
-    }
-}
-
-impl Drop for OpenBlock {
-    fn drop(&mut self) {
-        let used = extent_bytes(self.length.get());
-        let unused = self.offset + used..self.offset + extent_bytes(self.capacity);
-        let is_empty = self.change(|extent| {
-            extent.closed_bytes = Some(used);
-            extent.length == 0
-        });
-        let (blocks, segment, block) = (self.blocks.clone(), self.segment.clone(), self.block);
-        shardmill_shard::spawn(async move {
-            segment.unclaim(unused).await;
-            if is_empty {
-                blocks.delete([block]).await;
-            }
-        });
-    }
-}
-
-type Step<T> = Shared<LocalBoxFuture<'static, Result<T>>>;
-
-/// Appends to a block, with many writes in flight. Dropping it ends the block at its last sync.
-pub struct BlockWriter {
-    open: Rc<OpenBlock>,
-    /// What the next sync must wait for.
-    unfinished: Vec<Step<()>>,
-}
-
-impl BlockWriter {
-    pub fn length(&self) -> u64 {
-        self.open.length.get()
-    }
-
-    /// Writes the packets that follow those written so far.
-    pub fn append(&mut self, packets: Vec<Bytes>) -> Result<Step<()>> {
-        let (open, start) = (self.open.clone(), self.length());
-        let end = start + packet::data_length(total_length(&packets)) as u64;
-        if start != packet::floor(start) || end > open.capacity {
-            return Err(ErrorKind::Invalid.because(format!("block {} has ended at byte {start}", open.block)));
-        }
-        open.length.set(end);
-        let write =
-            async move { Ok(open.segment.data.write(open.offset + packet::framed_length(start), packets).await?) };
-        self.unfinished.push(write.boxed_local().shared());
-        Ok(self.unfinished.last().expect("just pushed").clone())
-    }
-
-    /// Makes everything appended so far durable and readable. It fails if any earlier step has.
-    pub fn sync(&mut self) -> Step<Synced> {
-        let (open, length, earlier) = (self.open.clone(), self.length(), std::mem::take(&mut self.unfinished));
-        let sync = async move {
-            join_all(earlier).await.into_iter().collect::<Result<()>>()?;
-            let synced = open.segment.commit([Record::new(open.block, open.offset, length)]).await?;
-            open.change(|extent| extent.length = length);
-            open.blocks.announce(open.block, length);
-            Ok(synced)
-        };
-        let sync = sync.boxed_local().shared();
-        self.unfinished.push(sync.clone().map(|synced| synced.map(drop)).boxed_local().shared());
-        sync
-    }
-
-    /// Writes a whole spill, and makes it readable without a sync.
-    pub async fn write_spill(mut self, packets: Vec<Bytes>) -> Result<()> {
-        self.append(packets)?.await?;
-        self.open.change(|extent| extent.length = self.length());
-        Ok(())
+    /// Logs the end of extents that nothing refers to any more, and frees them.
+    pub(crate) async fn discard(&self, mut doomed: Vec<(BlockId, Extent)>) {
+        doomed.sort_by_key(|(_, extent)| Rc::as_ptr(&extent.segment));
+        let by_segment = doomed.chunk_by(|(_, a), (_, b)| Rc::ptr_eq(&a.segment, &b.segment));
+        join_all(by_segment.map(|doomed| self.volume(&doomed[0].1).delete(&doomed[0].1.segment, doomed))).await;
     }
 }

@@ -2,14 +2,20 @@
 //!
 //! It is written once, above the seam of `shardmill-shard`, and shares nothing with other shards.
 
+mod block_writer;
 mod blocks;
+mod copier;
+mod pacer;
 mod receiver;
+mod scrubber;
 mod segment;
 mod segment_log;
 mod service;
 mod shuffle;
+mod volume;
+mod watched_disk;
 
-pub use service::{Event, Order, Settings, Store};
+pub use service::{Event, Order, Settings, ShardHealth, Store};
 
 #[cfg(test)]
 mod tests;

@@ -1,13 +1,15 @@
 //! One replica's part in a chain: check each packet, pass it on, write it, and acknowledge for the rest of the chain.
 
 use crate::Store;
-use crate::blocks::BlockWriter;
-use crate::segment::{Kind, Synced};
+use crate::block_writer::BlockWriter;
+use crate::blocks::Purpose;
+use crate::segment::Synced;
+use bytes::Bytes;
 use futures::future::{LocalBoxFuture, OptionFuture};
 use futures::{FutureExt, StreamExt, join};
-use shardmill_base::limits::{BLOCK_BYTES_MAX, MIB, REPLICAS_MAX, SEND_BYTES};
+use shardmill_base::limits::{BLOCK_BYTES_MAX, MIB, REPLICAS_MAX, SEND_BYTES, SMALL_BLOCK_BYTES_MAX};
 use shardmill_base::{BlockId, ErrorKind, Permit, Result, packet};
-use shardmill_chain::Chain;
+use shardmill_chain::{Chain, Route};
 use shardmill_rpc::wire::{self, Request};
 use shardmill_rpc::{Incoming, Responder};
 use std::rc::Rc;
@@ -22,13 +24,19 @@ struct Receiver {
 
 /// Serves one block's stream until its sender closes it.
 pub async fn receive(store: Rc<Store>, open: wire::OpenBlock, grant: Option<Box<wire::Grant>>, responder: Responder) {
-    let (mut receiver, window) = match Receiver::open(&store, open, grant).await {
+    let is_copy = open.is_copy;
+    let (mut receiver, window) = match Receiver::open(&store, open, grant.as_deref()).await {
         Ok(opened) => opened,
         Err(error) => return responder.answer(Err(store.own(error))),
     };
     let mut calls = responder.open_stream(window.bytes());
     let window = Rc::new(window);
     while let Some(Incoming { envelope, payload, responder }) = calls.next().await {
+        if is_copy {
+            store.pacer.admit(shardmill_base::buffer::total_length(&payload)).await;
+        } else {
+            store.pacer.client_is_active();
+        }
         let started = receiver.start(envelope.request, payload).await;
         let (store, window) = (store.clone(), window.clone());
         shardmill_shard::spawn(async move {
@@ -38,29 +46,53 @@ pub async fn receive(store: Rc<Store>, open: wire::OpenBlock, grant: Option<Box<
     }
 }
 
+/// Serves a block that comes whole in its request.
+pub async fn store(store: &Store, request: wire::StoreBlock, grant: Option<&wire::Grant>) -> Result<()> {
+    let wire::StoreBlock { name, packet, downstream } = request;
+    let length = packet::data_length(packet.len()) as u64;
+    store.secret.check(grant, wire::Access::WriteBlock, name)?;
+    check_shape(length, SMALL_BLOCK_BYTES_MAX as u64, &downstream)?;
+    packet::verify(&packet, name.into(), 0)?;
+    store.pacer.client_is_active();
+    let (packet, _permit) = (Bytes::from(packet), store.ingest[downstream.len()].reserve(length as usize).await);
+    let route = Route { network: &store.network, name, grant, places: &downstream };
+    let forwarded = OptionFuture::from((!downstream.is_empty()).then(|| route.store(&packet)));
+    let here = async {
+        let mut writer = store.blocks.create(name.into(), length, Purpose::Write).await?;
+        drop(writer.append(vec![packet.clone()])?);
+        writer.sync().await
+    };
+    let (forwarded, here) = join!(forwarded, here);
+    here.and_then(|_: Synced| forwarded.unwrap_or(Ok(())))
+}
+
+fn check_shape(length: u64, length_max: u64, downstream: &[wire::Place]) -> Result<()> {
+    if !(1..=length_max).contains(&length) || downstream.len() >= REPLICAS_MAX.into() {
+        return Err(ErrorKind::Invalid.because("the block's size or its chain's length is out of range"));
+    }
+    Ok(())
+}
+
 impl Receiver {
-    async fn open(store: &Store, open: wire::OpenBlock, grant: Option<Box<wire::Grant>>) -> Result<(Self, Permit)> {
-        store.secret.check(grant.as_deref(), wire::Access::WriteBlock, open.name)?;
-        if !(1..=BLOCK_BYTES_MAX).contains(&open.capacity) || open.downstream.len() >= REPLICAS_MAX.into() {
-            return Err(ErrorKind::Invalid.because("the block's size or its chain's length is out of range"));
-        }
+    async fn open(store: &Store, open: wire::OpenBlock, grant: Option<&wire::Grant>) -> Result<(Self, Permit)> {
+        let wire::OpenBlock { name, capacity, downstream, is_copy } = open;
+        check_shape(capacity, BLOCK_BYTES_MAX, &downstream)?;
+        let (access, purpose, ingest) = match is_copy {
+            true => (wire::Access::CopyBlock, Purpose::Copy, &store.copy_ingest),
+            false => (wire::Access::WriteBlock, Purpose::Write, &store.ingest[downstream.len()]),
+        };
+        store.secret.check(grant, access, name)?;
         // Windows shrink as writers crowd in, so that few ever wait.
-        let ingest = &store.ingest[open.downstream.len()];
-        let window = (ingest.available() / 8).clamp(SEND_BYTES, WINDOW_BYTES_MAX);
-        let window = ingest.reserve(window.min(packet::framed_length(open.capacity) as usize)).await;
-        let chain = || Chain::open(&store.network, open.name, grant, open.capacity, &open.downstream);
-        let downstream = OptionFuture::from((!open.downstream.is_empty()).then(chain));
-        let block = open.name.into();
-        let (writer, downstream) = join!(store.blocks.create(block, open.capacity, Kind::Durable), downstream);
-        Ok((Self { block, writer: writer?, downstream: downstream.transpose()? }, window))
+        let window = (ingest.available() / if is_copy { 4 } else { 8 }).clamp(SEND_BYTES, WINDOW_BYTES_MAX);
+        let window = ingest.reserve(window.min(packet::framed_length(capacity) as usize)).await;
+        let route = Route { network: &store.network, name, grant, places: &downstream };
+        let chain = OptionFuture::from((!downstream.is_empty()).then(|| route.open(capacity, is_copy)));
+        let (writer, chain) = join!(store.blocks.create(name.into(), capacity, purpose), chain);
+        Ok((Self { block: name.into(), writer: writer?, downstream: chain.transpose()? }, window))
     }
 
     /// Starts a request here and downstream, in the stream's order. The future that it returns finishes it.
-    async fn start(
-        &mut self,
-        request: Request,
-        payload: Vec<bytes::Bytes>,
-    ) -> Result<LocalBoxFuture<'static, Result<()>>> {
+    async fn start(&mut self, request: Request, payload: Vec<Bytes>) -> Result<LocalBoxFuture<'static, Result<()>>> {
         let (length, downstream) = (self.writer.length(), self.downstream.as_ref());
         match (request, &payload[..]) {
             (Request::WritePackets(write), [packets]) if write.offset == length => {

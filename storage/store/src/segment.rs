@@ -4,7 +4,7 @@ use crate::segment_log::{self, Record};
 use futures::channel::oneshot;
 use futures::lock::Mutex;
 use shardmill_base::limits::{GIB, MIB, SECTOR_BYTES};
-use shardmill_base::{BlockId, Error, ErrorKind, Result, packet};
+use shardmill_base::{Result, packet};
 use shardmill_shard::{Caching, Disk, DiskFile};
 use std::cell::{Cell, RefCell};
 use std::{collections::HashMap, io, ops::Range, rc::Rc};
@@ -27,11 +27,8 @@ pub enum Kind {
 #[derive(Clone)]
 pub struct Synced(());
 
-/// Set by the first failed sync. The kernel may have dropped the writes, so no later sync proves anything.
-pub type Distrust = Rc<RefCell<Option<Error>>>;
-
 pub struct Segment {
-    id: u64,
+    pub id: u64,
     pub kind: Kind,
     pub data: Rc<dyn DiskFile>,
     log: Option<Rc<dyn DiskFile>>,
@@ -43,9 +40,10 @@ pub struct Segment {
     spare: RefCell<Range<u64>>,
     /// The blocks here, open ones included.
     pub blocks: Cell<usize>,
-    /// The log may have lost records, so the files may hold blocks that we do not know of.
-    pub damaged: bool,
-    distrust: Distrust,
+    /// Set if the log may have lost records: the space that may hold blocks which we do not know of.
+    unlisted: RefCell<Option<Vec<Range<u64>>>>,
+    /// The index of its volume.
+    pub volume: u16,
 }
 
 /// The space that a block of `length` bytes takes.
@@ -75,7 +73,7 @@ fn log_name(id: u64) -> String {
 
 impl Segment {
     /// Opens a segment's files, creating any that is missing.
-    pub async fn open(disk: &dyn Disk, id: u64, kind: Kind, distrust: Distrust) -> Result<Self> {
+    pub async fn open(disk: &dyn Disk, id: u64, kind: Kind, volume: u16) -> Result<Self> {
         let (data, log) = match kind {
             Kind::Spill => (disk.open(&kind.file_name(id), Caching::Cached).await?, None),
             Kind::Durable => {
@@ -93,8 +91,8 @@ impl Segment {
             uncommitted: RefCell::default(),
             spare: RefCell::new(0..0),
             blocks: Cell::new(0),
-            damaged: false,
-            distrust,
+            unlisted: RefCell::default(),
+            volume,
         })
     }
 
@@ -112,32 +110,49 @@ impl Segment {
         let length = log.length().await?;
         *self.log_length.get_mut() = length.next_multiple_of(SECTOR_BYTES as u64);
         let whole_sectors = length - length % SECTOR_BYTES as u64;
-        self.damaged = whole_sectors < length || length == 0;
-        let mut blocks = HashMap::<BlockId, Record>::new();
+        let mut damaged = whole_sectors < length || length == 0;
+        let mut blocks = HashMap::<u64, Record>::new();
         for start in (0..whole_sectors).step_by(MIB) {
             let sectors = log.read(start, MIB.min((whole_sectors - start) as usize)).await?;
             for (sector, position) in sectors.chunks(SECTOR_BYTES).zip((start..).step_by(SECTOR_BYTES)) {
                 match segment_log::decode(self.id, position, sector)? {
-                    Some(records) => blocks.extend(records.iter().map(|record| (record.block(), *record))),
-                    None => self.damaged = true,
+                    Some(records) => blocks.extend(records.iter().map(|record| (record.offset.get(), *record))),
+                    None => damaged = true,
                 }
             }
         }
         let mut blocks: Vec<_> = blocks.into_values().filter(|record| record.length != 0).collect();
         blocks.sort_by_key(|record| record.offset.get());
         self.blocks.set(blocks.len());
-        self.damaged &= self.data.length().await? > 0;
-        if self.damaged {
-            tracing::warn!(segment = self.id, "the segment's log is damaged or missing, so its unlisted space is kept");
-            return Ok(blocks);
-        }
-        let mut gap_start = 0;
+        let (mut gaps, mut gap_start, data_length) = (Vec::new(), 0, self.data.length().await?);
         for record in &blocks {
-            self.free(gap_start..record.offset.get()).await;
+            gaps.push(gap_start..record.offset.get());
             gap_start = record.offset.get() + extent_bytes(record.length.get());
         }
-        self.free(gap_start..self.data.length().await?).await;
+        gaps.push(gap_start..data_length);
+        gaps.retain(|gap| !gap.is_empty());
+        self.unlisted.replace(Some(gaps));
+        if damaged && data_length > 0 {
+            tracing::warn!(segment = self.id, "a log is damaged, so unlisted space is kept until no block is missing");
+        } else {
+            self.reclaim().await;
+        }
         Ok(blocks)
+    }
+
+    /// Frees the space that the log does not list.
+    pub async fn reclaim(&self) {
+        for gap in self.unlisted.take().into_iter().flatten() {
+            self.free(gap).await;
+        }
+    }
+
+    pub fn is_damaged(&self) -> bool {
+        self.unlisted.borrow().is_some()
+    }
+
+    pub fn file_names(&self) -> impl Iterator<Item = String> {
+        [self.kind.file_name(self.id)].into_iter().chain(self.log.as_ref().map(|_| log_name(self.id)))
     }
 
     pub fn is_full(&self) -> bool {
@@ -212,21 +227,14 @@ impl Segment {
     async fn write_group(&self, log_length: &mut u64, records: &[Record]) -> Result<Synced> {
         let log = self.log.as_ref().expect("only durable segments commit");
         if records.iter().any(|record| record.length != 0) {
-            self.sync(&*self.data).await?;
+            self.data.sync().await?;
         }
         let (position, sectors) = (*log_length, segment_log::encode(self.id, *log_length, records));
         *log_length += sectors.len() as u64;
         self.log_is_full.set(*log_length >= LOG_BYTES_MAX);
         log.write(position, vec![sectors.into()]).await?;
-        self.sync(&**log).await
-    }
-
-    async fn sync(&self, file: &dyn DiskFile) -> Result<Synced> {
-        if let Err(cause) = file.sync().await {
-            tracing::error!(segment = self.id, %cause, "a sync failed, so this disk takes no more writes");
-            self.distrust.replace(Some(ErrorKind::Other.because(format!("a sync has failed on its disk: {cause}"))));
-        }
-        self.distrust.borrow().clone().map_or(Ok(Synced(())), Err)
+        log.sync().await?;
+        Ok(Synced(()))
     }
 
     pub async fn remove_files(&self, disk: &dyn Disk) -> Result<()> {

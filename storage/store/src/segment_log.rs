@@ -4,7 +4,7 @@
 //! rewrites a synced sector, and a damaged sector hides no other.
 
 use shardmill_base::limits::SECTOR_BYTES;
-use shardmill_base::{BlockId, ErrorKind, Result, Token};
+use shardmill_base::{BlockId, Result, Token, check_version};
 use zerocopy::little_endian::{U16, U32, U64};
 use zerocopy::{FromBytes, FromZeros, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -12,7 +12,7 @@ const MAGIC: [u8; 8] = *b"MILL-LOG";
 const VERSION: u16 = 1;
 const RECORDS_PER_SECTOR: usize = 127;
 
-/// A block's extent holds this many synced bytes of data. A later record replaces an earlier one.
+/// A block's extent holds this many synced bytes of data. A later record of the extent replaces an earlier one.
 #[derive(Clone, Copy, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
 #[repr(C)]
 pub struct Record {
@@ -79,10 +79,7 @@ pub fn decode(segment: u64, position: u64, bytes: &[u8]) -> Result<Option<&[Reco
     if sector.magic != MAGIC || sector.crc != sector.checksum() {
         return Ok(None);
     }
-    if sector.version != VERSION {
-        let message = format!("its log has format version {}, and this release reads {VERSION}", sector.version);
-        return Err(ErrorKind::Invalid.because(message));
-    }
+    check_version("its log", sector.version.get(), VERSION)?;
     let in_place = sector.segment == segment && sector.position == position;
     Ok(sector.records.get(..sector.count.get().into()).filter(|_| in_place))
 }

@@ -1,18 +1,19 @@
 //! A shard's front door: checks each call's grant, and hands it to the blocks or the shuffles.
 
 use crate::blocks::Blocks;
-use crate::receiver;
+use crate::copier::Copier;
+use crate::pacer::Pacer;
 use crate::shuffle::Worker;
+use crate::{receiver, scrubber};
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender};
 use futures::{StreamExt, stream};
-use shardmill_base::limits::{MIB, REPLICAS_DEFAULT, REPLICAS_MAX, SEND_BYTES};
+use shardmill_base::limits::{HEARTBEAT_INTERVAL, MIB, REPLICAS_DEFAULT, REPLICAS_MAX, SEND_BYTES};
 use shardmill_base::{BlockId, Budget, Error, ErrorKind, NodeId, Result, Token, packet};
 use shardmill_rpc::wire::{self, Access, Request};
 use shardmill_rpc::{Answer, Calls, Credential, Incoming, Network, Outcome, Secret};
 use shardmill_shard::{Disk, Local, Runtime, spawn};
 use std::{cell::Cell, rc::Rc, time::Duration};
 
-const SPACE_CHECK_INTERVAL: Duration = Duration::from_secs(1);
 const READ_BYTES_MAX: usize = 16 * MIB;
 
 /// One shard's identity and budgets.
@@ -27,6 +28,8 @@ pub struct Settings {
     pub shuffle_bytes: usize,
     /// For packets on their way in, and as much again for replies on their way out.
     pub transfer_bytes: usize,
+    /// How long the scrubber takes over all blocks.
+    pub scrub_period: Duration,
 }
 
 /// What a shard tells its node's control side.
@@ -36,13 +39,32 @@ pub enum Event {
     Reported,
     /// The shard holds shuffle data of this lease.
     Owner(Token),
-    FreeBytes(u64),
+    Copied(wire::CopyOutcome),
+    Health(ShardHealth),
+}
+
+/// A shard's view of each disk, as of now.
+#[derive(Clone, Default)]
+pub struct ShardHealth {
+    pub shard: u16,
+    pub disks: Vec<wire::DiskHealth>,
+    pub open_blocks: u32,
+    /// The disks that it knows to be closed, and has no block open on.
+    pub quiet_disks: Vec<u16>,
 }
 
 /// What a node's control side tells a shard.
 pub enum Order {
     Report,
-    Delete { term: u64, blocks: Vec<BlockId> },
+    Delete {
+        term: u64,
+        blocks: Vec<BlockId>,
+    },
+    Copy(wire::Copy),
+    /// These disks, and no others, take no new blocks.
+    CloseDisks(Vec<u16>),
+    /// Free the space that damaged logs do not list.
+    Reclaim,
     DropShuffles(Token),
     Stop,
 }
@@ -55,16 +77,26 @@ pub struct Store {
     pub(crate) blocks: Rc<Blocks>,
     /// One per number of hops downstream. A stream waits only on a lower one, so crossing chains cannot deadlock.
     pub(crate) ingest: [Budget; REPLICAS_MAX as usize],
+    /// Copies are slow while clients are busy, and must not keep their windows from them.
+    pub(crate) copy_ingest: Budget,
+    pub(crate) pacer: Pacer,
+    copier: Copier,
     reads: Budget,
     shuffles: Rc<Worker>,
-    events: UnboundedSender<Event>,
+    pub(crate) events: UnboundedSender<Event>,
     term: Cell<u64>,
 }
 
 impl Store {
-    /// Recovers the shard's blocks from `disk`. Must run on the shard.
-    pub async fn open(settings: Settings, disk: Box<dyn Disk>, events: UnboundedSender<Event>) -> Result<Rc<Self>> {
-        let blocks = Blocks::open(disk, settings.shard, settings.shards, events.clone()).await?;
+    /// Recovers the shard's blocks from `disks`. A disk that is missing or fails costs only its own.
+    ///
+    /// Must run on the shard.
+    pub async fn open(
+        settings: Settings,
+        disks: Vec<Option<Box<dyn Disk>>>,
+        events: UnboundedSender<Event>,
+    ) -> Result<Rc<Self>> {
+        let blocks = Blocks::open(disks, settings.shard, settings.shards, events.clone()).await?;
         Ok(Rc::new(Self {
             secret: settings.secret.clone(),
             network: Network::on_shard(settings.secret.credential(Credential::CLUSTER)),
@@ -72,6 +104,9 @@ impl Store {
                 let share = if hops < REPLICAS_DEFAULT.into() { 4 } else { 64 };
                 Budget::new(SEND_BYTES.max(settings.transfer_bytes / share))
             }),
+            copy_ingest: Budget::new(SEND_BYTES.max(settings.transfer_bytes / 8)),
+            pacer: Pacer::default(),
+            copier: Copier::new(settings.transfer_bytes / 8),
             reads: Budget::new(settings.transfer_bytes),
             shuffles: Worker::new(blocks.clone(), settings.shuffle_bytes, events.clone()),
             term: Cell::new(0),
@@ -84,16 +119,22 @@ impl Store {
     /// Serves until it is told to stop.
     pub async fn run(self: Rc<Self>, calls: Calls, mut orders: UnboundedReceiver<Order>) {
         let serve = calls.for_each(async |call| spawn(self.clone().handle(call)));
-        let watch_space = stream::repeat(()).for_each(async |()| {
-            let _ = self.events.unbounded_send(Event::FreeBytes(self.blocks.disk.free_bytes().await.unwrap_or(0)));
-            Local::sleep(SPACE_CHECK_INTERVAL).await;
+        let watch_disks = stream::repeat(()).for_each(async |()| {
+            self.blocks.probe();
+            Local::sleep(HEARTBEAT_INTERVAL).await;
+            self.tell_health();
         });
+        self.tell_health();
         let obey = async { while orders.next().await.is_some_and(|order| self.obey(order)) {} };
-        let background = futures::future::join(serve, watch_space);
+        let background = futures::future::join3(serve, watch_disks, scrubber::run(&self, self.settings.scrub_period));
         futures::future::select(std::pin::pin!(background), std::pin::pin!(obey)).await;
     }
 
-    fn obey(&self, order: Order) -> bool {
+    fn tell_health(&self) {
+        let _ = self.events.unbounded_send(Event::Health(self.blocks.health()));
+    }
+
+    fn obey(self: &Rc<Self>, order: Order) -> bool {
         match order {
             Order::Report => {
                 self.blocks.report();
@@ -104,9 +145,14 @@ impl Store {
             }
             Order::Delete { term, blocks: doomed } => {
                 self.term.set(term);
-                let blocks = self.blocks.clone();
-                spawn(async move { blocks.delete(doomed).await });
+                spawn(self.blocks.delete(doomed));
             }
+            Order::Copy(copy) => {
+                let store = self.clone();
+                spawn(async move { store.copier.copy(&store, copy).await });
+            }
+            Order::CloseDisks(closed) => self.blocks.close_disks(&closed),
+            Order::Reclaim => spawn(self.blocks.clone().reclaim()),
             Order::DropShuffles(owner) => self.shuffles.drop_where(|name| name.owner == owner.0),
             Order::Stop => return false,
         }
@@ -152,7 +198,14 @@ impl Store {
 
     async fn answer(&self, request: Request, grant: Option<&wire::Grant>) -> Outcome {
         match request {
+            Request::StoreBlock(block) => receiver::store(self, *block, grant).await.map(Answer::new),
+            Request::VerifyBlock(verify) => {
+                self.secret.check(grant, Access::ReadBlock, verify.name)?;
+                let _permit = self.reads.reserve(SEND_BYTES).await;
+                scrubber::verify(self, verify.name.into(), verify.length, false).await.map(Answer::new)
+            }
             Request::ReadPackets(read) => {
+                self.pacer.client_is_active();
                 self.secret.check(grant, Access::ReadBlock, read.name)?;
                 if read.offset != packet::floor(read.offset) || read.length as usize > READ_BYTES_MAX {
                     return Err(ErrorKind::Invalid.because("a read is too long, or does not start a packet"));
@@ -163,6 +216,7 @@ impl Store {
                 Ok(Answer { payload: vec![packets.freeze()], permit, ..Answer::new(()) })
             }
             Request::ReadPartition(read) => {
+                self.pacer.client_is_active();
                 let (shuffles, bytes) = (self.shuffles(read.shuffle, grant)?, READ_BYTES_MAX.min(read.bytes as usize));
                 let permit = Some(self.reads.reserve(bytes).await);
                 let (data, payload) = shuffles.read(&read, bytes).await?;

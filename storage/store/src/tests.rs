@@ -1,7 +1,6 @@
 //! The real block store on the simulated disk.
 
-use crate::blocks::Blocks;
-use crate::segment::Kind;
+use crate::blocks::{Blocks, Purpose};
 use bytes::Bytes;
 use shardmill_base::packet::{self, DATA_BYTES};
 use shardmill_base::{BlockId, ErrorKind, Result, Token};
@@ -19,7 +18,12 @@ fn on_a_shard<F: Future<Output = ()>>(test: impl FnOnce() -> F + Send + 'static)
 }
 
 async fn open(disk: &SimulatedDisk) -> Result<Rc<Blocks>> {
-    Blocks::open(Box::new(disk.clone()), 0, 1, futures::channel::mpsc::unbounded().0).await
+    open_all(&[disk]).await
+}
+
+async fn open_all(disks: &[&SimulatedDisk]) -> Result<Rc<Blocks>> {
+    let disks = disks.iter().map(|&disk| Some(Box::new(disk.clone()) as Box<dyn Disk>)).collect();
+    Blocks::open(disks, 0, 1, futures::channel::mpsc::unbounded().0).await
 }
 
 fn id(serial: u64) -> BlockId {
@@ -32,7 +36,7 @@ fn packets(serial: u64, length: usize) -> Bytes {
 
 /// Writes a block with a sync after each packet, and tells `acknowledged` of each length that is synced.
 async fn write(blocks: &Rc<Blocks>, serial: u64, length: usize, mut acknowledged: impl FnMut(u64)) -> Result<()> {
-    let mut writer = blocks.create(id(serial), 3 * DATA_BYTES as u64, Kind::Durable).await?;
+    let mut writer = blocks.create(id(serial), 3 * DATA_BYTES as u64, Purpose::Write).await?;
     for packet in packets(serial, length).chunks(shardmill_base::limits::PACKET_BYTES) {
         drop(writer.append(vec![Bytes::copy_from_slice(packet)])?);
         writer.sync().await?;
@@ -52,41 +56,128 @@ async fn settle() {
     Local::sleep(Duration::from_millis(5)).await;
 }
 
-#[test]
-fn a_power_cut_at_any_step_loses_nothing_that_was_acknowledged() {
-    on_a_shard(async || {
-        for steps in 0.. {
-            let (disk, acknowledged) = (SimulatedDisk::default(), std::cell::RefCell::new(HashMap::new()));
-            disk.fail_after(steps, io::ErrorKind::Other);
-            let work = async {
-                let blocks = open(&disk).await?;
-                let (blocks, acknowledged) = (&blocks, &acknowledged);
-                let write = |serial, length| {
-                    write(blocks, serial, length, move |synced| acknowledged.borrow_mut().extend([(serial, synced)]))
-                };
-                futures::future::join_all([write(1, 10), write(2, 2 * DATA_BYTES + 5), write(3, DATA_BYTES)]).await;
-                acknowledged.borrow_mut().remove(&3);
-                blocks.delete([id(3)]).await;
-                write(4, DATA_BYTES + 1).await
-            };
-            let finished = work.await.is_ok();
-            for seed in 0..8 {
-                // The process may also die first, so that a restart comes before the power cut.
-                if seed == 4 {
-                    settle().await;
-                    disk.heal();
-                    open(&disk).await.unwrap();
-                }
-                let blocks = open(&disk.after_power_cut(seed)).await.unwrap();
-                write(&blocks, 5, 10, drop).await.unwrap();
-                for (serial, length) in acknowledged.clone().into_inner() {
-                    assert!(holds(&blocks, serial, length).await, "block {serial}, after {steps} steps, seed {seed}");
-                }
+async fn copy_in(blocks: &Rc<Blocks>, serial: u64, length: usize) -> Result<()> {
+    let mut writer = blocks.create(id(serial), length as u64, Purpose::Copy).await?;
+    drop(writer.append(vec![packets(serial, length)])?);
+    writer.sync().await.map(drop)
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Sabotage {
+    None,
+    NoSyncOf(&'static str),
+    EarlyAcknowledgement,
+}
+
+/// Fails the disk at each step of some work in turn, cuts the power, and names the first acknowledged block that is lost.
+async fn first_loss(failure: io::ErrorKind, sabotage: Sabotage) -> Option<String> {
+    for steps in 0.. {
+        let (disk, acknowledged) = (SimulatedDisk::default(), std::cell::RefCell::new(HashMap::new()));
+        if let Sabotage::NoSyncOf(suffix) = sabotage {
+            disk.ignore_syncs(suffix);
+        }
+        disk.fail_after(steps, failure);
+        let acknowledge = |serial, length: usize| acknowledged.borrow_mut().extend([(serial, length as u64)]);
+        let work = async {
+            let blocks = &open(&disk).await?;
+            let write =
+                |serial, length| write(blocks, serial, length, move |synced| acknowledge(serial, synced as usize));
+            futures::future::join_all([write(1, 10), write(2, 2 * DATA_BYTES + 5), write(3, DATA_BYTES)]).await;
+            acknowledged.borrow_mut().remove(&3);
+            blocks.delete(vec![id(3)]).await;
+            write(4, DATA_BYTES).await?;
+            if sabotage == Sabotage::EarlyAcknowledgement {
+                acknowledge(4, DATA_BYTES + 7);
             }
-            if finished {
-                return assert!(steps > 20 && acknowledged.borrow().len() == 3);
+            copy_in(blocks, 4, DATA_BYTES + 7).await.map(|()| acknowledge(4, DATA_BYTES + 7))
+        };
+        let finished = work.await.is_ok();
+        for seed in 0..6 {
+            // The process may also die first, so that a restart comes before the power cut.
+            if seed == 3 {
+                settle().await;
+                disk.heal();
+                open(&disk).await.unwrap();
+            }
+            let blocks = open(&disk.after_power_cut(seed)).await.unwrap();
+            write(&blocks, 5, 10, drop).await.unwrap();
+            for (serial, length) in acknowledged.clone().into_inner() {
+                if !holds(&blocks, serial, length).await {
+                    return Some(format!("block {serial}, after {steps} steps, seed {seed}"));
+                }
             }
         }
+        if finished {
+            assert!(steps > 30 && acknowledged.borrow().len() == 3);
+            break;
+        }
+    }
+    None
+}
+
+#[test]
+fn an_error_and_a_power_cut_at_any_step_lose_nothing_that_was_acknowledged() {
+    on_a_shard(async || {
+        for failure in [io::ErrorKind::Other, io::ErrorKind::StorageFull] {
+            assert_eq!(first_loss(failure, Sabotage::None).await, None, "{failure}");
+        }
+    });
+}
+
+#[test]
+fn that_test_notices_a_missing_sync_and_an_early_acknowledgement() {
+    on_a_shard(async || {
+        for sabotage in [Sabotage::NoSyncOf(".blocks"), Sabotage::NoSyncOf(".log"), Sabotage::EarlyAcknowledgement] {
+            assert!(first_loss(io::ErrorKind::Other, sabotage).await.is_some());
+        }
+    });
+}
+
+#[test]
+fn a_copy_takes_a_damaged_replicas_place_and_a_shorter_one_does_not() {
+    on_a_shard(async || {
+        let (disk, length) = (SimulatedDisk::default(), 2 * DATA_BYTES);
+        let blocks = open(&disk).await.unwrap();
+        write(&blocks, 1, length, drop).await.unwrap();
+        settle().await;
+        assert_eq!(copy_in(&blocks, 1, DATA_BYTES).await.unwrap_err().kind, ErrorKind::Conflict);
+        disk.flip_bit("00000000.blocks", 70_000);
+        assert!(!holds(&blocks, 1, length as u64).await);
+        assert_eq!(blocks.next_after(id(0), 0), Some((id(1), DATA_BYTES as u64)));
+        copy_in(&blocks, 1, length).await.unwrap();
+        assert!(holds(&open(&disk.after_power_cut(0)).await.unwrap(), 1, length as u64).await);
+    });
+}
+
+#[test]
+fn a_block_deleted_while_it_is_written_stays_deleted() {
+    on_a_shard(async || {
+        let disk = SimulatedDisk::default();
+        let blocks = open(&disk).await.unwrap();
+        let deleting = |_| shardmill_shard::spawn(blocks.delete(vec![id(1)]));
+        assert!(write(&blocks, 1, DATA_BYTES + 1, deleting).await.is_err());
+        settle().await;
+        assert_eq!((blocks.totals(), disk.used_bytes()), ((0, 0), 0));
+    });
+}
+
+#[test]
+fn a_disk_that_fails_or_hangs_costs_only_its_own_blocks() {
+    on_a_shard(async || {
+        let [failing, hanging, sound] = [(); 3].map(|()| SimulatedDisk::default());
+        write(&open(&sound).await.unwrap(), 1, 10, drop).await.unwrap();
+        failing.fail_after(0, io::ErrorKind::Other);
+        let blocks = open_all(&[&failing, &hanging, &sound]).await.unwrap();
+        hanging.hang();
+        blocks.probe();
+        Local::sleep(Duration::from_millis(1100)).await;
+        for serial in 2..20 {
+            write(&blocks, serial, 10, drop).await.unwrap();
+        }
+        let disks = blocks.health().disks;
+        assert!(
+            holds(&blocks, 1, 10).await && disks[0].has_failed && disks[1].latency_ms > 1000 && !disks[2].has_failed
+        );
     });
 }
 
@@ -97,7 +188,7 @@ fn small_blocks_share_a_segment_and_their_syncs_and_give_their_space_back() {
         let blocks = open(&disk).await.unwrap();
         let mut writers = Vec::new();
         for serial in 1..=200 {
-            writers.push(blocks.create(id(serial), 10, Kind::Durable).await.unwrap());
+            writers.push(blocks.create(id(serial), 10, Purpose::Write).await.unwrap());
             writers.last_mut().unwrap().append(vec![packets(serial, 10)]).unwrap().await.unwrap();
         }
         // Two groups at most, each with two syncs and a write.
@@ -106,10 +197,10 @@ fn small_blocks_share_a_segment_and_their_syncs_and_give_their_space_back() {
         disk.heal();
         drop(writers);
         let full = disk.used_bytes();
-        blocks.delete((1..=100).map(id)).await;
+        blocks.delete((1..=100).map(id).collect()).await;
         assert!(disk.used_bytes() <= full - 99 * 4096 && holds(&blocks, 101, 10).await);
         assert!(!holds(&open(&disk.after_power_cut(0)).await.unwrap(), 100, 10).await);
-        blocks.delete((101..=200).map(id)).await;
+        blocks.delete((101..=200).map(id).collect()).await;
         assert_eq!(disk.used_bytes(), 0);
     });
 }
@@ -119,12 +210,12 @@ fn a_full_disk_refuses_writes_and_takes_them_again_after_a_delete() {
     on_a_shard(async || {
         let blocks = open(&SimulatedDisk::default()).await.unwrap();
         write(&blocks, 1, 10, drop).await.unwrap();
-        let hog = blocks.create(id(2), 50 << 20, Kind::Durable).await.unwrap();
-        assert_eq!(blocks.create(id(3), 50 << 20, Kind::Durable).await.err().unwrap().kind, ErrorKind::NoSpace);
+        let hog = blocks.create(id(2), 50 << 20, Purpose::Write).await.unwrap();
+        assert_eq!(blocks.create(id(3), 50 << 20, Purpose::Write).await.err().unwrap().kind, ErrorKind::NoSpace);
         assert!(holds(&blocks, 1, 10).await);
         drop(hog);
         settle().await;
-        assert!(blocks.create(id(3), 50 << 20, Kind::Durable).await.is_ok());
+        assert!(blocks.create(id(3), 50 << 20, Purpose::Write).await.is_ok());
     });
 }
 
@@ -136,7 +227,7 @@ fn a_disk_whose_sync_failed_once_takes_no_more_writes() {
         let failed = write(&blocks, 1, DATA_BYTES + 1, |_| disk.fail_after(1, io::ErrorKind::Other)).await;
         disk.heal();
         assert!(failed.is_err() && holds(&blocks, 1, DATA_BYTES as u64).await);
-        assert!(write(&blocks, 2, 10, drop).await.unwrap_err().message.contains("a sync has failed"));
+        assert!(write(&blocks, 2, 10, drop).await.unwrap_err().message.contains("a sync failed"));
     });
 }
 
@@ -158,7 +249,7 @@ fn a_rotted_log_sector_hides_only_its_own_blocks_and_frees_nothing() {
 }
 
 #[test]
-fn a_segment_whose_log_is_lost_is_kept() {
+fn a_segment_whose_log_is_lost_is_kept_until_no_block_is_missing() {
     on_a_shard(async || {
         let disk = SimulatedDisk::default();
         write(&open(&disk).await.unwrap(), 1, 10, drop).await.unwrap();
@@ -168,7 +259,9 @@ fn a_segment_whose_log_is_lost_is_kept() {
         let kept = disk.used_bytes();
         open(&disk).await.unwrap();
         disk.remove("00000000.log").await.unwrap();
-        open(&disk).await.unwrap();
+        let blocks = open(&disk).await.unwrap();
         assert!(kept > 0 && disk.used_bytes() == kept);
+        blocks.reclaim().await;
+        assert_eq!(disk.used_bytes(), 0);
     });
 }

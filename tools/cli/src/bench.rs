@@ -12,7 +12,7 @@ pub struct Amount {
     /// Bytes in all
     #[arg(long, default_value = "1GiB", value_parser = parse_size)]
     size: u64,
-    /// Clients at once, each on a thread of its own
+    /// Clients at once
     #[arg(long, value_name = "N", default_value = "2")]
     clients: NonZeroU16,
 }
@@ -28,12 +28,30 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = REPLICAS_DEFAULT)]
         replicas: u8,
     },
+    /// Create small files, synced and named, in a directory that is removed afterwards. An operation is one file
+    Create {
+        #[arg(long, value_name = "N", default_value = "20000")]
+        files: NonZeroU32,
+        #[arg(long, value_name = "SIZE", default_value = "1KiB", value_parser = parse_size)]
+        file_size: u64,
+        /// Clients at once
+        #[arg(long, value_name = "N", default_value = "16")]
+        clients: NonZeroU16,
+        #[arg(long, value_name = "N", default_value_t = REPLICAS_DEFAULT)]
+        replicas: u8,
+    },
     /// Write a file, then read all of it in ranges, in random order. An operation is one range
     Read {
         #[command(flatten)]
         amount: Amount,
         #[arg(long, value_name = "SIZE", default_value = "8MiB", value_parser = parse_size)]
         read_size: u64,
+        /// Read this file, and write none
+        #[arg(long)]
+        path: Option<String>,
+        /// Go on reading for this long
+        #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+        duration: Option<std::time::Duration>,
     },
     /// Shuffle 100-byte records. An operation is one map's output, then one partition
     Shuffle {
@@ -47,14 +65,19 @@ pub enum Command {
 }
 
 pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
-    let (Command::Write { amount, .. } | Command::Read { amount, .. } | Command::Shuffle { amount, .. }) = &command;
-    let load = Load { client: terminal.client()?, bytes: amount.size, clients: amount.clients.get().into() };
-    let phases = shardmill_client::unblock(move || match command {
-        Command::Write { file_size, replicas, .. } => load.write(file_size, replicas).map(|phase| vec![phase]),
-        Command::Read { read_size, .. } => load.read(read_size).map(|phase| vec![phase]),
-        Command::Shuffle { maps, partitions, .. } => load.shuffle(maps.get(), partitions).map(Vec::from),
-    });
-    let phases = phases.await?;
+    let (bytes, clients) = match &command {
+        Command::Write { amount, .. } | Command::Read { amount, .. } | Command::Shuffle { amount, .. } => {
+            (amount.size, amount.clients)
+        }
+        Command::Create { files, file_size, clients, .. } => (file_size.saturating_mul(files.get().into()), *clients),
+    };
+    let load = Load { client: terminal.client()?, bytes, clients: clients.get().into() };
+    let phases = match command {
+        Command::Write { file_size, replicas, .. } => vec![load.write(file_size, replicas).await?],
+        Command::Create { file_size, replicas, .. } => vec![load.create(file_size, replicas).await?],
+        Command::Read { read_size, path, duration, .. } => vec![load.read(read_size, path.as_deref(), duration).await?],
+        Command::Shuffle { maps, partitions, .. } => load.shuffle(maps.get(), partitions).await?.into(),
+    };
     let as_row = |it: &Measurement| {
         let [p50, p90, p99, p999, max] =
             [it.p50_ms, it.p90_ms, it.p99_ms, it.p999_ms, it.max_ms].map(|ms| format!("{ms:.2}"));
@@ -65,6 +88,7 @@ pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
             speed,
             cpu,
             it.operations.to_string(),
+            format!("{:.0}", it.operations as f64 / it.seconds),
             p50,
             p90,
             p99,
@@ -72,8 +96,8 @@ pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
             max,
         ]
     };
-    let header =
-        ["PHASE", "MiB", "MiB/s", "CPU s/GiB", "OPERATIONS", "p50 ms", "p90", "p99", "p99.9", "max"].map(String::from);
+    let header = ["PHASE", "MiB", "MiB/s", "CPU s/GiB", "OPERATIONS", "PER s", "p50 ms", "p90", "p99", "p99.9", "max"]
+        .map(String::from);
     terminal
         .report(&serde_json::json!({ "phases": phases }), align([header].into_iter().chain(phases.iter().map(as_row))))
 }

@@ -38,7 +38,7 @@ enum Command {
     Init(node::InitOptions),
     /// Run one node of a cluster
     Node(node::Options),
-    /// Look at a cluster
+    /// Look after a cluster: its nodes, disks, control members and backups
     #[command(subcommand)]
     Cluster(cluster::Command),
     /// Measure a cluster's throughput, processor time and latency

@@ -5,12 +5,12 @@ use shardmill_node::{MemoryPlan, Node, NodeConfig, default_memory};
 use shardmill_sdk::terminal::{Terminal, parse_size, stop_signal};
 use shardmill_session::ClusterFile;
 use shardmill_shard::Backend;
-use std::path::PathBuf;
+use std::{path::PathBuf, time::Duration};
 
 #[derive(clap::Args)]
 pub struct InitOptions {
     file: PathBuf,
-    /// Where the control member will listen, as HOST:PORT
+    /// Where the control members will listen, as HOST:PORT. Three survive the loss of one, and five of two
     #[arg(long, required = true, value_name = "ADDR", value_delimiter = ',')]
     control: Vec<String>,
     /// Replace the file if it exists. Its old credential is lost
@@ -26,13 +26,13 @@ pub enum Io {
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// The data directory. It is created if need be
-    #[arg(long)]
-    dir: PathBuf,
-    /// A loopback HOST:PORT. The node at the cluster file's control address is the control member
+    /// A data directory for each disk. A new one is created if need be
+    #[arg(long, required = true, num_args = 1..)]
+    dir: Vec<PathBuf>,
+    /// A loopback HOST:PORT. A node at one of the cluster file's control addresses is a control member
     #[arg(long, value_name = "ADDR")]
     listen: String,
-    /// The rack that status shows the node in
+    /// Each block gets a replica outside its first one's rack
     #[arg(long, value_name = "NAME", default_value = "default")]
     rack: String,
     /// The pool that status shows the node in
@@ -50,21 +50,27 @@ pub struct Options {
     /// Pin the shards from this core on, among those that the process may use
     #[arg(long, value_name = "N", default_value_t = 0)]
     first_core: u16,
+    /// How long the node may be silent before its replicas are replaced
+    #[arg(long, value_name = "TIME", default_value = "5m", value_parser = humantime::parse_duration)]
+    dead_after: Duration,
+    /// How often each replica is read and checked in the background
+    #[arg(long, value_name = "TIME", default_value = "7d", value_parser = humantime::parse_duration)]
+    scrub_every: Duration,
     /// Stop when standard input closes, so that the node never outlives its parent
     #[arg(long, hide = true)]
     supervised: bool,
 }
 
 pub fn init(options: &InitOptions) -> Result<()> {
-    let [address] = &options.control[..] else {
-        return Err(
-            ErrorKind::Invalid.because("--control takes one address: this release's control plane has one member")
-        );
-    };
-    if address.rsplit_once(':').is_none_or(|(_, port)| port.parse::<std::num::NonZeroU16>().is_err()) {
-        return Err(
-            ErrorKind::Invalid.because(format!("--control {address}: expected HOST:PORT, such as 127.0.0.1:7400"))
-        );
+    for (index, address) in options.control.iter().enumerate() {
+        if address.rsplit_once(':').is_none_or(|(_, port)| port.parse::<std::num::NonZeroU16>().is_err()) {
+            return Err(
+                ErrorKind::Invalid.because(format!("--control {address}: expected HOST:PORT, such as 127.0.0.1:7400"))
+            );
+        }
+        if options.control[..index].contains(address) {
+            return Err(ErrorKind::Invalid.because(format!("--control names {address} twice")));
+        }
     }
     if options.file.exists() && !options.force {
         return Err(ErrorKind::Conflict
@@ -83,7 +89,9 @@ pub async fn run(options: Options, terminal: &Terminal) -> Result<()> {
     let stop = stop_signal()?;
     let config = NodeConfig {
         cluster: terminal.cluster_file()?,
-        directory: options.dir,
+        directories: options.dir,
+        dead_after: options.dead_after,
+        scrub_period: options.scrub_every,
         listen: options.listen,
         rack: options.rack,
         pool: options.pool,

@@ -1,5 +1,11 @@
 //! Text for people: aligned columns, and names that cannot drive the terminal.
 
+use futures::{Stream, TryStreamExt};
+use shardmill_base::Result;
+use shardmill_sdk::terminal::Terminal;
+use std::io::{self, Write};
+use std::time::{Duration, UNIX_EPOCH};
+
 /// Control characters are shown as escapes. `--json` gives names exactly.
 pub fn printable(text: &str) -> String {
     text.chars().map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() }).collect()
@@ -14,4 +20,30 @@ pub fn align<const COLUMNS: usize>(rows: impl IntoIterator<Item = [String; COLUM
         padded.chain([row[COLUMNS - 1].clone()]).collect()
     };
     rows.iter().map(line).collect()
+}
+
+pub fn time(unix_ms: u64) -> String {
+    // Later years cannot be shown.
+    const UNIX_MS_MAX: u64 = 253_402_300_799_000;
+    humantime::format_rfc3339_seconds(UNIX_EPOCH + Duration::from_millis(unix_ms.min(UNIX_MS_MAX))).to_string()
+}
+
+/// Prints a list of any length as it arrives: a line for each item, or one JSON array.
+pub async fn print_each<T>(
+    mut items: impl Stream<Item = Result<T>> + Unpin,
+    as_json: impl Fn(&T) -> serde_json::Value,
+    line: impl Fn(&T) -> String,
+    terminal: &Terminal,
+) -> Result<()> {
+    let (mut output, mut separator) = (io::BufWriter::with_capacity(64 << 10, io::stdout()), '[');
+    while let Some(item) = items.try_next().await? {
+        match terminal.json {
+            true => write!(output, "{}\n  {}", std::mem::replace(&mut separator, ','), as_json(&item))?,
+            false => writeln!(output, "{}", line(&item))?,
+        }
+    }
+    if terminal.json {
+        writeln!(output, "{}]", if separator == '[' { '[' } else { '\n' })?;
+    }
+    Ok(output.flush()?)
 }

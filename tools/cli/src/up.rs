@@ -11,12 +11,13 @@ use std::{net::TcpListener, process::Stdio, time::Duration};
 use tokio::process::{Child, Command};
 
 const ANY_PORT: &str = "127.0.0.1:0";
+const NODES_MAX: u16 = 64;
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
 #[derive(clap::Args)]
 pub struct Options {
     /// Node processes [default: 3, or as many as DIR has]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=64))]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u16).range(1..=i64::from(NODES_MAX)))]
     nodes: Option<u16>,
     /// Holds the data, and cluster.toml once the cluster is ready [default: ~/.local/share/shardmill]
     #[arg(long)]
@@ -47,7 +48,8 @@ pub async fn run(options: Options, terminal: &Terminal) -> Result<()> {
         || ErrorKind::Conflict.because(format!("{}: a cluster is running there already", directory.display()));
     lock.try_lock().map_err(|_| running())?;
 
-    let existing = (0..).take_while(|&index| node_directory(&directory, index).exists()).count();
+    let existing =
+        (0..NODES_MAX.into()).rfind(|&index| node_directory(&directory, index).exists()).map_or(0, |last| last + 1);
     let count = options.nodes.map_or(if existing > 0 { existing } else { 3 }, usize::from);
     let shards = (std::thread::available_parallelism()?.get() / count).max(1);
     let memory = options.memory.unwrap_or_else(default_memory) / count as u64;

@@ -1,6 +1,6 @@
 //! Keeps the control plane told of this node, and passes its orders on. It never waits for a shard.
 
-use crate::data_directory::DataDirectory;
+use crate::data_directory::DataDirectories;
 use crate::shards::ShardHandle;
 use futures::StreamExt;
 use futures::channel::mpsc::UnboundedReceiver;
@@ -9,20 +9,22 @@ use shardmill_base::{Context, Error, ErrorKind, Result, Token};
 use shardmill_coordinator::Scheduler;
 use shardmill_rpc::wire;
 use shardmill_session::Control;
-use shardmill_store::{Event, Order};
-use std::collections::BTreeSet;
+use shardmill_store::{Event, Order, ShardHealth};
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 use tokio::sync::SetOnce;
 
-const REPLICAS_PER_HEARTBEAT: usize = 100_000;
+const REPLICAS_PER_HEARTBEAT: usize = 5_000;
+/// News that repairs wait for goes out this soon.
+const URGENT_DELAY: Duration = Duration::from_millis(10);
 /// A node that has run no job for this long gives its idle buffers back.
 const IDLE_AFTER: Duration = Duration::from_secs(60);
 
 pub struct Heartbeats {
     pub control: Control,
     pub node: wire::Node,
-    pub directory: Option<DataDirectory>,
+    pub directories: Option<DataDirectories>,
     pub shards: Vec<ShardHandle>,
     pub events: UnboundedReceiver<Event>,
     pub scheduler: Arc<Scheduler>,
@@ -38,6 +40,10 @@ pub struct Books {
     /// The shards that have yet to finish a report.
     reports_due: usize,
     shuffle_owners: BTreeSet<Token>,
+    health: BTreeMap<u16, ShardHealth>,
+    closed_disks: Vec<u16>,
+    /// Damaged logs are found only at the start, so once is enough.
+    has_reclaimed: bool,
 }
 
 impl Books {
@@ -49,8 +55,29 @@ impl Books {
                 self.beat.report_ends = self.reports_due == 0;
             }
             Event::Owner(owner) => drop(self.shuffle_owners.insert(owner)),
-            Event::FreeBytes(bytes) => self.beat.free_bytes = bytes,
+            Event::Copied(outcome) => self.beat.copies.push(outcome),
+            Event::Health(health) => drop(self.health.insert(health.shard, health)),
         }
+    }
+
+    /// The news so far, and the disks as the worst placed shard sees them.
+    fn take_beat(&mut self) -> wire::Heartbeat {
+        let next = wire::Heartbeat { sequence: self.beat.sequence + 1, ..<_>::default() };
+        let mut beat = std::mem::replace(&mut self.beat, next);
+        beat.quiet_disks = self.closed_disks.clone();
+        for shard in self.health.values() {
+            beat.open_blocks += shard.open_blocks;
+            beat.quiet_disks.retain(|disk| shard.quiet_disks.contains(disk));
+            beat.disks.resize_with(shard.disks.len(), <_>::default);
+            for (disk, seen) in beat.disks.iter_mut().zip(&shard.disks) {
+                *disk = wire::DiskHealth {
+                    free_bytes: disk.free_bytes.max(seen.free_bytes),
+                    latency_ms: disk.latency_ms.max(seen.latency_ms),
+                    has_failed: disk.has_failed || seen.has_failed,
+                };
+            }
+        }
+        beat
     }
 }
 
@@ -60,8 +87,11 @@ impl Heartbeats {
         let mut last_complaint = String::new();
         loop {
             let Err(error) = self.join_and_beat().await;
-            if !matches!(error.kind, ErrorKind::Unreachable | ErrorKind::Fenced) {
-                return error;
+            match error.kind {
+                ErrorKind::Fenced => self.control.close().await,
+                // An operator mends a conflict with a command, and the node then joins.
+                ErrorKind::Unreachable | ErrorKind::Conflict => {}
+                _ => return error,
             }
             if error.message != last_complaint {
                 tracing::warn!(%error, "out of touch with the control plane; trying again");
@@ -73,10 +103,10 @@ impl Heartbeats {
 
     async fn join_and_beat(&mut self) -> Result<std::convert::Infallible> {
         let session = self.control.session().await?.0;
-        let history = self.directory.as_ref().map_or(0, DataDirectory::history);
+        let history = self.directories.as_ref().map_or(0, DataDirectories::history);
         let joined = self.control.call(wire::Join { node: Box::new(self.node.clone()), session, history }).await;
         let history = joined.context(|| "this node cannot join")?.history;
-        self.directory.iter_mut().try_for_each(|directory| directory.belong_to(history))?;
+        self.change_directories(move |directories| directories.belong_to(history)).await?;
         // A heartbeat that failed took its news with it, so every fresh start reports everything.
         self.begin_report();
         let mut last_job = Instant::now();
@@ -90,20 +120,30 @@ impl Heartbeats {
                 shardmill_base::buffer::release_idle();
                 last_job = Instant::now();
             }
-            let next = wire::Heartbeat { free_bytes: self.books.beat.free_bytes, ..<_>::default() };
-            let beat = wire::Heartbeat {
-                node: self.node.id,
-                session,
-                owners,
-                ..std::mem::replace(&mut self.books.beat, next)
-            };
+            let beat = wire::Heartbeat { node: self.node.id, session, owners, ..self.books.take_beat() };
             let ends_report = beat.report_ends;
             let orders = self.control.call(beat).await?;
             if ends_report && !orders.send_report {
                 let _ = self.joined.set(());
             }
+            if self.directories.as_ref().is_some_and(|it| it.remembers_any(&orders.retired_disks)) {
+                let retired = orders.retired_disks.clone();
+                self.change_directories(move |directories| directories.let_go(&retired)).await?;
+            }
+            self.books.beat.retired_disks = orders.retired_disks.clone();
             self.obey(orders);
         }
+    }
+
+    async fn change_directories(
+        &mut self,
+        change: impl FnOnce(&mut DataDirectories) -> Result<()> + Send + 'static,
+    ) -> Result<()> {
+        let Some(mut directories) = self.directories.take() else { return Ok(()) };
+        let changed = tokio::task::spawn_blocking(move || (change(&mut directories), directories));
+        let (outcome, directories) = changed.await.map_err(|cause| ErrorKind::Other.because(cause))?;
+        self.directories = Some(directories);
+        outcome
     }
 
     fn begin_report(&mut self) {
@@ -114,21 +154,37 @@ impl Heartbeats {
 
     /// Takes in the shards' news until the next heartbeat is due.
     async fn gather(&mut self) {
-        let Self { events, books, .. } = self;
-        let until_urgent = async {
-            while !books.beat.report_ends && books.beat.replicas.len() < REPLICAS_PER_HEARTBEAT {
-                match events.next().await {
-                    Some(event) => books.note(event),
-                    None => std::future::pending().await,
-                }
+        let (Self { events, books, .. }, mut due) = (self, tokio::time::Instant::now() + HEARTBEAT_INTERVAL);
+        while !books.beat.report_ends && books.beat.replicas.len() < REPLICAS_PER_HEARTBEAT {
+            let Ok(event) = tokio::time::timeout_at(due, events.next()).await else { return };
+            let Some(event) = event else { return tokio::time::sleep_until(due).await };
+            if matches!(
+                event,
+                Event::Copied(_) | Event::Replica(wire::Replica { condition: wire::Condition::Damaged, .. })
+            ) {
+                due = due.min(tokio::time::Instant::now() + URGENT_DELAY);
             }
-        };
-        let _ = tokio::time::timeout(HEARTBEAT_INTERVAL, until_urgent).await;
+            books.note(event);
+        }
     }
 
     fn obey(&mut self, orders: wire::Orders) {
+        self.control.learn_members(&orders.members);
         if orders.send_report {
-            self.begin_report();
+            return self.begin_report();
+        }
+        if self.books.closed_disks != orders.closed_disks {
+            self.shards.iter().for_each(|shard| shard.order(Order::CloseDisks(orders.closed_disks.clone())));
+            self.books.closed_disks = orders.closed_disks;
+        }
+        if orders.reclaim && !std::mem::replace(&mut self.books.has_reclaimed, true) {
+            self.shards.iter().for_each(|shard| shard.order(Order::Reclaim));
+        }
+        for copy in orders.copy {
+            match self.shards.get(usize::from(copy.shard)) {
+                Some(shard) => shard.order(Order::Copy(copy)),
+                None => self.books.note(Event::Copied(wire::CopyOutcome { block: copy.block, succeeded: false })),
+            }
         }
         for (index, shard) in (0..).zip(&self.shards) {
             let blocks: Vec<_> =

@@ -5,6 +5,7 @@ mod heartbeat;
 mod listener;
 mod memory;
 mod node;
+mod seat;
 mod shards;
 pub mod task_hosts;
 

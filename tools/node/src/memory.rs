@@ -57,9 +57,14 @@ impl MemoryPlan {
         })
     }
 
-    /// The most that the process's pooled buffers may hold. Half of a task's memory is on the heap.
+    /// The most that the pooled buffers of tasks may hold. Half of a task's memory is on the heap.
+    pub fn task_pool_bytes(slots: u16, task_bytes: usize) -> usize {
+        usize::from(slots) * task_bytes / 2
+    }
+
+    /// The most that the process's pooled buffers may hold.
     pub(crate) fn pool_bytes(&self, holds_tasks: bool) -> usize {
-        let tasks = if holds_tasks { usize::from(self.slots) * self.task_bytes / 2 } else { 0 };
+        let tasks = if holds_tasks { Self::task_pool_bytes(self.slots, self.task_bytes) } else { 0 };
         usize::from(self.shards) * (self.shuffle_bytes + 2 * self.transfer_bytes) + tasks
     }
 }

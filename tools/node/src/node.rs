@@ -1,20 +1,20 @@
 //! Puts a node together, and routes the calls that reach its control side.
 
-use crate::data_directory::DataDirectory;
+use crate::data_directory::DataDirectories;
 use crate::heartbeat::Heartbeats;
+use crate::seat::Seat;
 use crate::shards::{self, ShardHandle};
 use crate::{MemoryPlan, listener, task_hosts};
 use futures::channel::mpsc;
 use futures::{FutureExt, StreamExt};
 use shardmill_base::{Error, ErrorKind, NodeId, Result, Token};
-use shardmill_control::ControlPlane;
 use shardmill_coordinator::{Launcher, Scheduler};
 use shardmill_rpc::wire::{self, Reply, Request};
 use shardmill_rpc::{Credential, Incoming, Link, Network, Secret, Target};
 use shardmill_session::{ClusterFile, Control};
 use shardmill_shard::Backend;
 use shardmill_store::{Order, Settings};
-use std::{path::PathBuf, sync::Arc};
+use std::{path::PathBuf, sync::Arc, time::Duration};
 use tokio::sync::SetOnce;
 use tokio::task::{AbortHandle, JoinSet};
 
@@ -23,7 +23,8 @@ const EMBEDDED_ADDRESS: &str = "embedded";
 /// A node of a cluster.
 pub struct NodeConfig {
     pub cluster: ClusterFile,
-    pub directory: PathBuf,
+    /// One for each disk.
+    pub directories: Vec<PathBuf>,
     pub listen: String,
     pub rack: String,
     pub pool: String,
@@ -32,6 +33,10 @@ pub struct NodeConfig {
     pub backend: Option<Backend>,
     /// Shards take this core and those after it, so that nodes which share a machine do not share cores.
     pub first_core: usize,
+    /// How long it may be silent before its replicas are replaced.
+    pub dead_after: Duration,
+    /// How often each of its replicas is read and checked.
+    pub scrub_period: Duration,
 }
 
 /// What differs between a cluster's node and an embedded one.
@@ -39,9 +44,11 @@ struct Parts {
     description: wire::Node,
     secret: Secret,
     control: Control,
-    plane: Option<Arc<ControlPlane>>,
-    directory: Option<DataDirectory>,
-    blocks: PathBuf,
+    seat: Arc<Seat>,
+    directories: Option<DataDirectories>,
+    /// For each of its disks, unless that is missing.
+    blocks: Vec<Option<PathBuf>>,
+    scrub_period: Duration,
     label: String,
     memory: MemoryPlan,
     backend: Backend,
@@ -67,38 +74,35 @@ impl Node {
     pub async fn start(config: NodeConfig) -> Result<Self> {
         let NodeConfig { cluster, listen, rack, pool, memory, .. } = config;
         let Credential { principal, secret } = cluster.credential();
-        if principal != Credential::CLUSTER || cluster.control.len() != 1 {
-            return Err(ErrorKind::Invalid
-                .because("a node needs a cluster file from `shardmill init`, with one control address"));
+        if principal != Credential::CLUSTER {
+            return Err(ErrorKind::Invalid.because("a node needs the cluster file from `shardmill init`"));
         }
-        let socket = listener::bind(&listen).await?;
-        let (address, directory) = (socket.local_addr()?, DataDirectory::open(&config.directory)?);
-        let mut plane = None;
-        if tokio::net::lookup_host(&cluster.control[0]).await?.any(|member| member == address) {
-            plane = Some(
-                ControlPlane::start(Some(&directory.control_database()), &cluster.control[0], secret.clone()).await?,
-            );
-        }
+        let (socket, control) = (listener::bind(&listen).await?, Control::connect(&cluster));
+        let (address, directories) = (socket.local_addr()?, DataDirectories::open(&config.directories, &cluster.id)?);
+        let seat = Seat::of_node(&cluster, address, &directories).await?;
         shardmill_base::buffer::set_pool_limit(memory.pool_bytes(false));
         let cores = shardmill_shard::allowed_cores()?.into_iter().cycle().skip(config.first_core);
         let mut node = Self::assemble(Parts {
             description: wire::Node {
-                id: directory.node().0,
+                id: directories.node().0,
+                disks: directories.describe(),
+                dead_after_ms: config.dead_after.as_millis() as u64,
                 address: address.to_string(),
                 rack,
                 pool,
                 ..<_>::default()
             },
             secret: secret.clone(),
-            control: Control::connect(&cluster),
-            plane,
-            blocks: directory.blocks(),
-            directory: Some(directory),
+            control: control.clone(),
+            seat,
+            blocks: directories.blocks(),
+            directories: Some(directories),
+            scrub_period: config.scrub_period,
             label: format!("node {address}"),
             memory,
             backend: config.backend.unwrap_or_else(Backend::detect),
             cores: cores.take(memory.shards.into()).collect(),
-            launcher: task_hosts::launcher(cluster),
+            launcher: task_hosts::launcher(cluster, control),
         })
         .await?;
         node.duties.spawn(listener::accept(socket, secret, node.link.clone(), node.shards.clone()).map(|()| stopped()));
@@ -116,14 +120,20 @@ impl Node {
         let (secret, control) = (Secret::random(), Control::over(Network::in_process(), vec![EMBEDDED_ADDRESS.into()]));
         shardmill_base::buffer::set_pool_limit(memory.pool_bytes(true));
         let mut node = Self::assemble(Parts {
-            description: wire::Node { id: 1, address: EMBEDDED_ADDRESS.into(), ..<_>::default() },
-            plane: Some(ControlPlane::start(None, EMBEDDED_ADDRESS, secret.clone()).await?),
+            description: wire::Node {
+                id: 1,
+                address: EMBEDDED_ADDRESS.into(),
+                disks: vec![<_>::default()],
+                ..<_>::default()
+            },
+            seat: Seat::in_memory(EMBEDDED_ADDRESS, secret.clone()).await?,
             secret,
             launcher: launcher(control.clone()),
             control,
-            directory: None,
+            directories: None,
+            scrub_period: Duration::MAX,
             label: format!("cannot spill to {} (see --temp-dir)", spills.parent().unwrap_or(&spills).display()),
-            blocks: spills,
+            blocks: vec![Some(spills)],
             memory,
             // These shards have no socket and no direct IO, which is all that io_uring would serve.
             backend: Backend::Portable,
@@ -135,9 +145,10 @@ impl Node {
     }
 
     async fn assemble(parts: Parts) -> Result<Self> {
-        let Parts { secret, control, plane, directory, memory, backend, label, .. } = parts;
+        let Parts { secret, control, seat, directories, memory, backend, label, scrub_period, .. } = parts;
         let description = wire::Node {
             backend: backend.to_string(),
+            host: shardmill_session::this_host(),
             pid: std::process::id(),
             shards: memory.shards,
             slots: memory.slots,
@@ -148,7 +159,7 @@ impl Node {
         let start_shard = |shard: u16| {
             let MemoryPlan { shards, shuffle_bytes, transfer_bytes, .. } = memory;
             let (node, label, secret) = (NodeId(description.id), label.clone(), secret.clone());
-            let settings = Settings { node, label, shard, shards, secret, shuffle_bytes, transfer_bytes };
+            let settings = Settings { node, label, shard, shards, secret, shuffle_bytes, transfer_bytes, scrub_period };
             shards::start(
                 settings,
                 parts.blocks.clone(),
@@ -168,7 +179,12 @@ impl Node {
             .for_each(|(index, shard)| network.attach(&description.address, Target::Shard(index), shard.link.clone()));
 
         let scheduler = Arc::new(Scheduler::new(control.clone(), description.clone(), parts.launcher));
-        let router = Arc::new(Router { plane: plane.clone(), scheduler: scheduler.clone(), shards: shards.clone() });
+        let router = Arc::new(Router {
+            seat: seat.clone(),
+            control: control.clone(),
+            scheduler: scheduler.clone(),
+            shards: shards.clone(),
+        });
         let (mut duties, joined) = (JoinSet::new(), Arc::new(SetOnce::new()));
         duties.spawn(async move {
             while let Some(Incoming { envelope, responder, .. }) = calls.next().await {
@@ -177,15 +193,13 @@ impl Node {
             }
             stopped()
         });
-        if let Some(plane) = plane {
-            duties.spawn(async move { plane.run().await });
-        }
+        duties.spawn(seat.keep());
         let (node, books) = (description.clone(), <_>::default());
         let heartbeats = duties.spawn(
             Heartbeats {
                 control: control.clone(),
                 node,
-                directory,
+                directories,
                 shards: shards.clone(),
                 events,
                 scheduler,
@@ -237,7 +251,8 @@ impl Drop for Node {
 }
 
 struct Router {
-    plane: Option<Arc<ControlPlane>>,
+    seat: Arc<Seat>,
+    control: Control,
     scheduler: Arc<Scheduler>,
     shards: Vec<ShardHandle>,
 }
@@ -245,18 +260,17 @@ struct Router {
 impl Router {
     async fn route(&self, envelope: wire::RequestEnvelope) -> Result<Reply> {
         tracing::trace!(request = ?envelope.request.request_type(), id = ?envelope.id, principal = envelope.principal, "control call");
-        match (&envelope.request, &self.plane) {
-            (Request::GetUsage(_), _) => {
+        match &envelope.request {
+            Request::GetUsage(_) => {
                 Ok(wire::Usage { cpu_micros: shardmill_shard::cpu_time().as_micros() as u64 }.into())
             }
-            (Request::EndJob(end), _) => {
+            Request::EndJob(end) => {
                 self.scheduler.stop_tasks(Token(end.job));
                 self.shards.iter().for_each(|shard| shard.order(Order::DropShuffles(Token(end.job))));
                 Ok(().into())
             }
-            (request, _) if Scheduler::serves(request) => self.scheduler.handle(envelope.request).await,
-            (_, Some(plane)) => plane.handle(envelope).await,
-            (_, None) => Err(ErrorKind::Unreachable.because("the node there is not a control member")),
+            request if Scheduler::serves(request) => self.scheduler.handle(envelope.request).await,
+            _ => self.seat.handle(envelope, &self.control).await,
         }
     }
 }

@@ -6,7 +6,7 @@ use futures::channel::mpsc::{self, UnboundedSender};
 use futures::channel::oneshot;
 use shardmill_base::{Context, ErrorKind, Result};
 use shardmill_rpc::Link;
-use shardmill_shard::{Backend, Local, Shard, SystemDisk, spawn};
+use shardmill_shard::{Backend, Disk, Local, Shard, SystemDisk, spawn};
 use shardmill_store::{Event, Order, Settings, Store};
 use std::{net::TcpStream, path::PathBuf};
 
@@ -23,10 +23,10 @@ impl ShardHandle {
     }
 }
 
-/// The future that it returns ends when the shard has recovered its blocks.
+/// The future that it returns ends when the shard has recovered its blocks. A missing directory is `None`.
 pub fn start(
     settings: Settings,
-    directory: PathBuf,
+    directories: Vec<Option<PathBuf>>,
     backend: Backend,
     core: Option<usize>,
     events: UnboundedSender<Event>,
@@ -35,8 +35,9 @@ pub fn start(
     let (recovered, ready) = oneshot::channel();
     let (name, service) = (format!("shard-{}", settings.shard), link.clone());
     Shard::start(&name, backend, core, move || async move {
-        let (secret, disk) = (settings.secret.clone(), Box::new(SystemDisk::new(directory.clone())));
-        let store = Store::open(settings, disk, events).await.context(|| directory.display());
+        let disk = |directory| Box::new(SystemDisk::new(directory)) as Box<dyn Disk>;
+        let (secret, disks) = (settings.secret.clone(), directories.into_iter().map(|it| it.map(disk)).collect());
+        let store = Store::open(settings, disks, events).await;
         let _ = recovered.send(store.as_ref().map(drop).map_err(Clone::clone));
         let Ok(store) = store else { return };
         spawn(accepted.for_each(move |socket| {

@@ -4,7 +4,7 @@ use futures::FutureExt;
 use shardmill_base::{Context, Error, Result};
 use shardmill_coordinator::{Launcher, TaskHost};
 use shardmill_rpc::{Credential, Link, carry_calls, serve_calls};
-use shardmill_session::ClusterFile;
+use shardmill_session::{ClusterFile, Control};
 use shardmill_shard::Tokio;
 use std::io::Write;
 use std::os::fd::{AsFd, OwnedFd};
@@ -20,14 +20,12 @@ fn adopt(socket: UnixStream) -> Result<tokio::net::UnixStream> {
 }
 
 /// Each host gets a credential of its job's own, never the node's.
-pub(crate) fn launcher(cluster: ClusterFile) -> Launcher {
+pub(crate) fn launcher(cluster: ClusterFile, control: Control) -> Launcher {
     Box::new(move |job, program| {
         let launch = || {
-            let file = ClusterFile::new(
-                cluster.control.clone(),
-                cluster.credential().secret.credential(&format!("job/{job}")),
-            )
-            .to_text();
+            let mut file = cluster.for_principal(&format!("job/{job}"));
+            file.control = control.members();
+            let file = file.to_text();
             let (mut ours, theirs) = UnixStream::pair()?;
             ours.write_all(&[&(file.len() as u32).to_le_bytes(), file.as_bytes()].concat())?;
             let mut command = tokio::process::Command::new(program);

@@ -17,6 +17,12 @@ impl Bar {
         ))
     }
 
+    /// Shows how many of something are left.
+    pub fn count(&self, things: &str, count: u64) {
+        self.0.set_style(ProgressStyle::with_template("{spinner} {msg}").expect("the template is valid"));
+        self.0.set_message(format!("{things}: {count}"));
+    }
+
     /// Starts over for a new phase, of `bytes` if that is known.
     pub fn enter(&self, phase: &str, bytes: Option<u64>) {
         if self.0.is_hidden() || self.0.prefix() == phase {

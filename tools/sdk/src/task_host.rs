@@ -1,10 +1,12 @@
 //! The role that a job's program plays when a node starts it.
 
 use crate::terminal::Terminal;
+use futures::StreamExt;
+use shardmill_base::buffer::set_pool_limit;
 use shardmill_client::Client;
 use shardmill_jobs::{Graph, serve_tasks};
-use shardmill_node::task_hosts;
-use shardmill_rpc::Link;
+use shardmill_node::{MemoryPlan, task_hosts};
+use shardmill_rpc::{Link, wire::Request};
 use shardmill_session::Control;
 use std::sync::Arc;
 
@@ -16,6 +18,11 @@ pub fn serve_if_task_host(graphs: impl FnOnce() -> Vec<Graph>) {
             let (service, calls) = Link::new();
             let (cluster, node_hangs_up) = task_hosts::answer_node(service).await?;
             let graph_named = move |name: &str| graphs.iter().find(|graph| graph.name() == name).cloned();
+            let calls = calls.inspect(|call| {
+                if let Request::StartHost(start) = &call.envelope.request {
+                    set_pool_limit(MemoryPlan::task_pool_bytes(start.node.slots, start.task_memory as usize));
+                }
+            });
             tokio::spawn(serve_tasks(calls, Client::new(Control::connect(&cluster)), graph_named, None));
             let _ = node_hangs_up.await;
             Ok(())

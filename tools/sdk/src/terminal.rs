@@ -110,6 +110,10 @@ impl Terminal {
     }
 
     pub fn cluster_file(&self) -> Result<ClusterFile> {
+        ClusterFile::load(&self.cluster_path()?)
+    }
+
+    pub fn cluster_path(&self) -> Result<PathBuf> {
         let named = self
             .cluster
             .clone()
@@ -118,10 +122,10 @@ impl Terminal {
         let at_terminal = io::stdin().is_terminal() || io::stderr().is_terminal();
         let usual =
             || Some(default_cluster_directory().ok()?.join("cluster.toml")).filter(|file| at_terminal && file.exists());
-        ClusterFile::load(&named.or_else(usual).ok_or_else(|| {
+        named.or_else(usual).ok_or_else(|| {
             ErrorKind::Invalid
                 .because("no cluster is named; pass --cluster FILE or set SHARDMILL_CLUSTER. `shardmill up` starts one")
-        })?)
+        })
     }
 
     /// The cluster's client. Its session is closed when the command ends.

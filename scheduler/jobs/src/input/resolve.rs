@@ -2,19 +2,15 @@
 
 use super::{InputFile, read_cluster_file};
 use crate::{Location, Progress, Transfer};
-use glob::{MatchOptions, Pattern};
+use futures::TryStreamExt;
 use shardmill_base::limits::MIB;
-use shardmill_base::{Context, ErrorKind, Result, Token};
+use shardmill_base::{Context, Result, Token};
 use shardmill_client::{BlockWriter, Client, FileReader, WriteOptions};
 use shardmill_rpc::wire;
-use std::fs::{self, File};
+use std::fs::File;
 use std::io::{self, BufWriter, Read};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-
-const LIKE_A_SHELL: MatchOptions =
-    MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
-const GLOB_CHARACTERS: [char; 3] = ['*', '?', '['];
 
 enum Found {
     StandardInput,
@@ -35,26 +31,8 @@ fn is_data(name: &[u8]) -> bool {
     !matches!(name.first(), Some(b'_' | b'.'))
 }
 
-fn pattern(text: &str) -> Option<Pattern> {
-    Pattern::new(text).ok().filter(|_| text.contains(GLOB_CHARACTERS))
-}
-
 fn find_local(path: &Path, found: &mut Vec<Found>) -> Result<()> {
-    let roots = match fs::metadata(path) {
-        Ok(_) => vec![path.to_owned()],
-        Err(missing) => {
-            let matches =
-                path.to_str().and_then(pattern).and_then(|it| glob::glob_with(it.as_str(), LIKE_A_SHELL).ok());
-            let matches = matches.into_iter().flatten().collect::<Result<Vec<_>, _>>();
-            match matches.map_err(|error| ErrorKind::Other.because(error))? {
-                matches if matches.is_empty() => {
-                    return Err(missing).context(|| format!("cannot read {}", path.display()));
-                }
-                matches => matches,
-            }
-        }
-    };
-    for root in roots {
+    for root in shardmill_client::local::glob(path)? {
         let entries = walkdir::WalkDir::new(root).follow_links(true).sort_by_file_name().into_iter();
         for entry in entries.filter_entry(|entry| entry.depth() == 0 || is_data(entry.file_name().as_encoded_bytes())) {
             let entry = entry.map_err(io::Error::from)?;
@@ -87,34 +65,19 @@ impl Resolver {
     }
 
     async fn find_in_cluster(&self, path: &str) -> Result<Vec<wire::Entry>> {
-        let roots = match self.client.stat(path).await {
-            Err(missing) if missing.kind == ErrorKind::NotFound && pattern(path).is_some() => {
-                Some(self.expand(path).await?).filter(|matches| !matches.is_empty()).ok_or(missing)?
-            }
-            root => vec![root?],
-        };
         let mut files = Vec::new();
-        for root in roots {
-            let keep = |entry: &wire::Entry| entry.path.rsplit('/').next().is_some_and(|name| is_data(name.as_bytes()));
-            files.extend(if root.is_directory { self.client.walk(&root.path, true, keep).await? } else { vec![root] });
-        }
-        files.retain(|entry| !entry.is_directory);
-        Ok(files)
-    }
-
-    /// Matches a glob one name at a time, so that only directories on its way are listed.
-    async fn expand(&self, glob: &str) -> Result<Vec<wire::Entry>> {
-        let mut matches = vec![self.client.stat("/").await?];
-        for part in glob.split('/').filter(|part| !part.is_empty()) {
-            let wanted = Pattern::new(part).map_err(|cause| ErrorKind::Invalid.because(format!("{glob}: {cause}")))?;
-            let is_match = |entry: &wire::Entry| {
-                entry.path.rsplit('/').next().is_some_and(|name| wanted.matches_with(name, LIKE_A_SHELL))
-            };
-            for parent in std::mem::take(&mut matches).into_iter().filter(|entry| entry.is_directory) {
-                matches.extend(self.client.list(&parent.path, true).await?.into_iter().filter(is_match));
+        for root in self.client.glob(path, true).await? {
+            if !root.is_directory {
+                files.push(root);
+                continue;
             }
+            let is_kept = |entry: &wire::Entry| is_data(entry.name().as_bytes());
+            let below = self.client.walk(&root.path, true, is_kept);
+            files.append(
+                &mut below.try_filter(|it| std::future::ready(!it.is_directory && is_kept(it))).try_collect().await?,
+            );
         }
-        Ok(matches)
+        Ok(files)
     }
 
     fn prepare(&self, index: usize, found: Found) -> Result<InputFile> {

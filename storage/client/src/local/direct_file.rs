@@ -20,13 +20,14 @@ pub struct DirectFile {
     edges: Mutex<Vec<(u64, Vec<u8>)>>,
     allocation: OnceLock<Result<()>>,
     failure: OnceLock<shardmill_base::Error>,
+    pub modified: OnceLock<std::time::SystemTime>,
 }
 
 impl DirectFile {
     pub fn create(path: &Path, runtime: Handle, in_flight_bytes: usize) -> Result<Arc<Self>> {
         let (cached, direct) = (File::create_new(path)?, File::options().write(true).open(path)?);
         bypass_cache(&direct)?;
-        let (edges, allocation, failure) = <_>::default();
+        let (edges, allocation, failure, modified) = <_>::default();
         Ok(Arc::new(Self {
             direct,
             cached,
@@ -35,6 +36,7 @@ impl DirectFile {
             edges,
             allocation,
             failure,
+            modified,
         }))
     }
 
@@ -68,6 +70,7 @@ impl DirectFile {
         for (offset, bytes) in self.edges.lock().unwrap().drain(..) {
             self.cached.write_all_at(&bytes, offset)?;
         }
+        self.modified.get().map_or(Ok(()), |&time| self.cached.set_modified(time))?;
         Ok(self.cached.sync_all()?)
     }
 }

@@ -41,7 +41,8 @@ enum Sink {
 
 /// Where the output is built: beside its final place, so that a rename publishes it.
 struct Staging {
-    scratch: Scratch,
+    scratch: Arc<Scratch>,
+    path: PathBuf,
     destination: PathBuf,
     replace: bool,
 }
@@ -70,7 +71,7 @@ fn exists() -> shardmill_base::Error {
 }
 
 impl Staging {
-    fn beside(destination: &Path, replace: bool) -> Result<Self> {
+    fn beside(destination: &Path, replace: bool, shared: Option<&Arc<Scratch>>) -> Result<Self> {
         // A link is followed, as a plain write would, and not replaced.
         let mut destination = std::path::absolute(destination)?;
         while let Err(error) = fs::metadata(&destination)
@@ -82,26 +83,25 @@ impl Staging {
         }
         let destination = fs::canonicalize(&destination).unwrap_or(destination);
         let parent = destination.parent().unwrap_or(&destination);
-        let scratch = Scratch::create(parent).context(|| format!("directory {}", parent.display()))?;
-        Ok(Self { scratch, destination, replace })
-    }
-
-    fn path(&self) -> PathBuf {
-        self.scratch.path().join("output")
+        let scratch = match shared.filter(|shared| shared.path().parent() == Some(parent)) {
+            Some(shared) => shared.clone(),
+            None => Arc::new(Scratch::create(parent).context(|| format!("directory {}", parent.display()))?),
+        };
+        Ok(Self { path: scratch.new_name(), scratch, destination, replace })
     }
 
     fn publish(&self) -> Result<()> {
-        let (from, to) = (self.path(), &self.destination);
+        let (from, to) = (&self.path, &self.destination);
         if let Ok(replaced) = fs::metadata(to) {
             // Only root may keep another's ownership, but nobody may widen who can read.
-            let _ = std::os::unix::fs::chown(&from, Some(replaced.uid()), Some(replaced.gid()));
-            fs::set_permissions(&from, replaced.permissions())?;
+            let _ = std::os::unix::fs::chown(from, Some(replaced.uid()), Some(replaced.gid()));
+            fs::set_permissions(from, replaced.permissions())?;
         }
         let how = if self.replace { RenameFlags::empty() } else { RenameFlags::NOREPLACE };
-        match renameat_with(CWD, &from, CWD, to, how) {
+        match renameat_with(CWD, from, CWD, to, how) {
             Err(Errno::EXIST) if !self.replace => return Err(exists()),
             // Network file systems know no flags.
-            Err(Errno::INVAL) if !self.replace => fs::hard_link(&from, to)?,
+            Err(Errno::INVAL) if !self.replace => fs::hard_link(from, to)?,
             renamed => renamed.map_err(io::Error::from)?,
         }
         Ok(File::open(to.parent().unwrap_or(to))?.sync_all()?)
@@ -111,19 +111,36 @@ impl Staging {
 impl LocalOutput {
     /// Checks the target, and starts an output that holds about `memory_bytes` on their way to the disk.
     pub fn create(target: &LocalTarget, replace: bool, memory_bytes: usize, runtime: Handle) -> Result<Arc<Self>> {
+        Self::create_in(None, target, replace, memory_bytes, runtime)
+    }
+
+    /// Like [`Self::create`], for one of many files in a directory. They share one `scratch` in it.
+    pub fn create_in(
+        scratch: Option<&Arc<Scratch>>,
+        target: &LocalTarget,
+        replace: bool,
+        memory_bytes: usize,
+        runtime: Handle,
+    ) -> Result<Arc<Self>> {
         let name = match target {
             LocalTarget::StandardOutput => "standard output".into(),
             LocalTarget::File(path) | LocalTarget::Directory(path) => path.display().to_string(),
         };
         let write_bytes = 1 << (memory_bytes / WRITES_IN_FLIGHT).clamp(WRITE_BYTES_MIN, WRITE_BYTES_MAX).ilog2();
-        let sink =
-            Self::open_sink(target, replace, &runtime, write_bytes).context(|| format!("cannot write {name}"))?;
+        let sink = Self::open_sink(scratch, target, replace, &runtime, write_bytes)
+            .context(|| format!("cannot write {name}"))?;
         let write_bytes =
             if matches!(sink, Sink::Stream(_)) { write_bytes.min(STREAM_WRITE_BYTES) } else { write_bytes };
         Ok(Arc::new(Self { name, sink, runtime, write_bytes, turns: Mutex::default(), turn_changed: Condvar::new() }))
     }
 
-    fn open_sink(target: &LocalTarget, replace: bool, runtime: &Handle, write_bytes: usize) -> Result<Sink> {
+    fn open_sink(
+        scratch: Option<&Arc<Scratch>>,
+        target: &LocalTarget,
+        replace: bool,
+        runtime: &Handle,
+        write_bytes: usize,
+    ) -> Result<Sink> {
         match target {
             LocalTarget::StandardOutput => Ok(Sink::Stream(io::stdout().as_fd().try_clone_to_owned()?.into())),
             // These name a descriptor that the caller has opened, not a file to replace.
@@ -138,8 +155,8 @@ impl LocalOutput {
                 Ok(_) if !replace => Err(exists()),
                 Err(error) if error.kind() != io::ErrorKind::NotFound => Err(error.into()),
                 _ => {
-                    let staging = Staging::beside(path, replace)?;
-                    let file = DirectFile::create(&staging.path(), runtime.clone(), WRITES_IN_FLIGHT * write_bytes)?;
+                    let staging = Staging::beside(path, replace, scratch)?;
+                    let file = DirectFile::create(&staging.path, runtime.clone(), WRITES_IN_FLIGHT * write_bytes)?;
                     Ok(Sink::File(file, staging))
                 }
             },
@@ -158,8 +175,8 @@ impl LocalOutput {
                     return Err(ErrorKind::Conflict.because(cause));
                 }
                 // A rename replaces a directory only if it is empty.
-                let staging = Staging::beside(path, true)?;
-                fs::create_dir(staging.path())?;
+                let staging = Staging::beside(path, true, None)?;
+                fs::create_dir(&staging.path)?;
                 Ok(Sink::Directory(staging))
             }
         }
@@ -201,7 +218,7 @@ impl LocalOutput {
                 Ok((Some(file.clone()), placement.map(|(offset, _)| offset)))
             }
             Sink::Directory(staging) => {
-                let path = staging.path().join(shardmill_base::part_name(index));
+                let path = staging.path.join(shardmill_base::part_name(index));
                 Ok::<_, shardmill_base::Error>((
                     Some(DirectFile::create(&path, self.runtime.clone(), 2 * self.write_bytes)?),
                     Some(0),
@@ -232,12 +249,19 @@ impl LocalOutput {
         self.turn_changed.notify_all();
     }
 
+    /// Sets the time that a file will have when it is published.
+    pub fn set_modified(&self, time: std::time::SystemTime) {
+        if let Sink::File(file, _) = &self.sink {
+            let _ = file.modified.set(time);
+        }
+    }
+
     /// Syncs the finished parts and gives them their name. Returns their length.
     pub fn publish(&self) -> Result<u64> {
         self.named(match &self.sink {
             Sink::Stream(_) => Ok(()),
             Sink::File(file, staging) => file.sync().and_then(|()| staging.publish()),
-            Sink::Directory(staging) => File::open(staging.path())
+            Sink::Directory(staging) => File::open(&staging.path)
                 .and_then(|parts| parts.sync_all())
                 .map_err(Into::into)
                 .and_then(|()| staging.publish()),
@@ -245,7 +269,7 @@ impl LocalOutput {
         Ok(self.turns.lock().unwrap().offset)
     }
 
-    /// Removes whatever has not been published, even though writers may still hold parts.
+    /// Removes whatever has not been published, even though writers may still hold parts. A shared scratch goes too.
     pub fn abandon(&self) {
         self.turns.lock().unwrap().abandoned = true;
         self.turn_changed.notify_all();

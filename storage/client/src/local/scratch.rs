@@ -5,6 +5,7 @@ use std::fs::{self, File};
 use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
 
 const PREFIX: &str = ".shardmill-scratch-";
 /// Threads that are still winding down may create a file while the directory is being emptied.
@@ -14,6 +15,7 @@ const REMOVE_TRIES: usize = 10;
 pub struct Scratch {
     path: PathBuf,
     _lock: File,
+    names: AtomicU64,
 }
 
 fn open_directory(path: &Path) -> io::Result<File> {
@@ -24,7 +26,7 @@ impl Scratch {
     /// Makes a directory in `parent`, and sweeps up those that killed processes left there.
     pub fn create(parent: &Path) -> io::Result<Self> {
         for entry in fs::read_dir(parent).into_iter().flatten().flatten() {
-            if entry.file_name().as_encoded_bytes().starts_with(PREFIX.as_bytes())
+            if Self::is_named(&entry.file_name())
                 && let Ok(leftover) = open_directory(&entry.path())
                 && leftover.try_lock().is_ok()
             {
@@ -44,13 +46,23 @@ impl Scratch {
             // Where directories cannot be locked, nobody can sweep them either.
             let _ = lock.lock();
             if lock.metadata()?.nlink() > 0 {
-                return Ok(Self { path, _lock: lock });
+                return Ok(Self { path, _lock: lock, names: AtomicU64::new(0) });
             }
         }
     }
 
     pub fn path(&self) -> &Path {
         &self.path
+    }
+
+    /// A path in it that nothing else has been given.
+    pub(super) fn new_name(&self) -> PathBuf {
+        self.path.join(format!("output-{}", self.names.fetch_add(1, Relaxed)))
+    }
+
+    /// Whether a directory entry is one of these.
+    pub fn is_named(name: &std::ffi::OsStr) -> bool {
+        name.as_encoded_bytes().starts_with(PREFIX.as_bytes())
     }
 
     /// Removes it now, even though others still hold it.

@@ -3,8 +3,7 @@
 //! A spill holds the runs in partition order, then a copy of each batch's header, then the offset of each run.
 //! Its index stays on disk, so a spill costs the same memory whatever the partition count.
 
-use crate::blocks::Blocks;
-use crate::segment::Kind;
+use crate::blocks::{Blocks, Purpose};
 use bytes::Bytes;
 use shardmill_base::batch::{HEADER_BYTES, Header};
 use shardmill_base::buffer::total_length;
@@ -62,7 +61,7 @@ impl MemoryLayer {
             index.extend_from_slice(U64::new(offset).as_bytes());
             offset += self.runs.get(&partition).map_or(0, |run| total_length(run) as u64);
         }
-        let writer = blocks.create(block, (self.bytes + index.len()) as u64, Kind::Spill).await?;
+        let writer = blocks.create(block, (self.bytes + index.len()) as u64, Purpose::Spill).await?;
         writer
             .write_spill(packet::interleave(block, self.runs.values().flatten().cloned().chain([index.into()])))
             .await?;

@@ -137,7 +137,7 @@ impl Worker {
         let spill = layer.spill(&self.blocks, block).await?;
         shuffle.borrow_mut().sealed[position] = spill;
         if !self.shuffles.borrow().get(&name).is_some_and(|current| Rc::ptr_eq(current, &shuffle)) {
-            self.blocks.delete([block]).await;
+            self.blocks.delete(vec![block]).await;
         }
         Ok(true)
     }
@@ -194,8 +194,7 @@ impl Worker {
         for (_, shuffle) in self.shuffles.borrow_mut().extract_if(.., |name, _| doomed(name)) {
             spills.extend(shuffle.borrow().sealed.iter().filter_map(Layer::block));
         }
-        let blocks = self.blocks.clone();
-        spawn(async move { blocks.delete(spills).await });
+        spawn(self.blocks.delete(spills));
     }
 }
 

@@ -1,0 +1,132 @@
+//! A control plane on disk, with three nodes that are only their heartbeats.
+
+use shardmill_base::Result;
+use shardmill_base::limits::{BLOCK_BYTES_DEFAULT, HEARTBEAT_INTERVAL};
+use shardmill_control::{ControlPlane, Settings};
+use shardmill_rpc::wire::{self, IsRequest};
+use shardmill_rpc::{Network, Secret};
+use std::cell::{Cell, RefCell};
+use std::{path::Path, sync::Arc};
+
+const NODES: u64 = 3;
+const REPLICAS_PER_HEARTBEAT: usize = 5000;
+
+pub struct Plane {
+    plane: Arc<ControlPlane>,
+    sessions: Vec<u64>,
+    sequence: Cell<u64>,
+    /// Blocks that the nodes have yet to tell of.
+    news: RefCell<Vec<wire::BlockName>>,
+}
+
+impl Plane {
+    pub async fn start(directory: &Path) -> Result<Self> {
+        let (address, founders, network) = ("here".into(), vec!["here".into()], Network::in_process());
+        let plane = ControlPlane::start(Settings {
+            directory: Some(directory.into()),
+            address,
+            founders,
+            secret: Secret::random(),
+            network,
+        });
+        let mut this =
+            Self { plane: plane.await?, sessions: Vec::new(), sequence: Cell::new(0), news: RefCell::default() };
+        let running = this.plane.clone();
+        tokio::spawn(async move { running.run().await });
+        for id in 1..=NODES {
+            let disks = vec![wire::Disk::default()];
+            let node = Box::new(wire::Node {
+                id,
+                address: id.to_string(),
+                shards: 8,
+                disks,
+                dead_after_ms: 600_000,
+                ..<_>::default()
+            });
+            let session = this.call(wire::AcquireLease { name: None, parent: 0, term_ms: 600_000 }).await?.token;
+            this.call(wire::Join { node, session, history: 0 }).await?;
+            this.sessions.push(session);
+        }
+        Ok(this)
+    }
+
+    pub async fn call<R: IsRequest>(&self, request: R) -> Result<R::Reply> {
+        self.plane.handle(wire::RequestEnvelope { request: request.into(), ..<_>::default() }).await?.try_into()
+    }
+
+    pub async fn lease(&self) -> Result<u64> {
+        Ok(self.call(wire::AcquireLease { name: None, parent: self.sessions[0], term_ms: 0 }).await?.token)
+    }
+
+    /// The requests of a client that writes one full block.
+    pub async fn create(&self, lease: u64, path: String) -> Result<wire::BlockName> {
+        let block = self.call(wire::AllocateBlock { owner: lease, replicas: 3, ..<_>::default() }).await?;
+        let (name, layout) =
+            (block.name, wire::Layout { block_bytes: BLOCK_BYTES_DEFAULT as u32, alignment: 0, replicas: 3 });
+        self.news.borrow_mut().push(name);
+        let part =
+            Box::new(wire::Part { blocks: vec![wire::Block { length: BLOCK_BYTES_DEFAULT, crc: u32::MAX, ..block }] });
+        let destination = Box::new(wire::Destination { path, layout, ..<_>::default() });
+        self.call(wire::CloseFile { lease, keep_lease: true, destination, part }).await.map(|_| name)
+    }
+
+    /// Each node says that it holds `blocks`.
+    async fn beat(&self, blocks: &[wire::BlockName], report_begins: bool, report_ends: bool) -> Result<()> {
+        let replica = |&block: &wire::BlockName| wire::Replica {
+            block,
+            length: BLOCK_BYTES_DEFAULT,
+            shard: (block.serial % 8) as u16,
+            ..<_>::default()
+        };
+        for (node, &session) in (1..).zip(&self.sessions) {
+            let (sequence, replicas) =
+                (self.sequence.replace(self.sequence.get() + 1), blocks.iter().map(replica).collect());
+            let disks = vec![wire::DiskHealth { free_bytes: 1 << 50, ..<_>::default() }];
+            self.call(wire::Heartbeat {
+                node,
+                session,
+                sequence,
+                report_begins,
+                report_ends,
+                replicas,
+                disks,
+                ..<_>::default()
+            })
+            .await?;
+        }
+        Ok(())
+    }
+
+    pub async fn report(&self, mut blocks: impl Iterator<Item = wire::BlockName>) -> Result<()> {
+        self.beat(&[], true, false).await?;
+        while let batch @ [_, ..] = &blocks.by_ref().take(REPLICAS_PER_HEARTBEAT).collect::<Vec<_>>()[..] {
+            self.beat(batch, false, false).await?;
+        }
+        self.beat(&[], false, true).await
+    }
+
+    pub async fn beside_heartbeats<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let heartbeats = async {
+            loop {
+                // A real node sends one early when it has this much news.
+                tokio::time::sleep(HEARTBEAT_INTERVAL / 5).await;
+                self.beat(&self.news.take(), false, false).await?;
+            }
+        };
+        tokio::select! {
+            done = work => done,
+            failed = heartbeats => failed,
+        }
+    }
+
+    /// Until the control plane says that every block has its replicas.
+    pub async fn settle(&self) -> Result<()> {
+        let wait = async {
+            while !self.call(wire::GetStatus {}).await?.healthy {
+                tokio::time::sleep(HEARTBEAT_INTERVAL / 10).await;
+            }
+            Ok(())
+        };
+        self.beside_heartbeats(wait).await
+    }
+}

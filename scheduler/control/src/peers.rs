@@ -1,0 +1,165 @@
+//! Raft's own messages, between members.
+
+use crate::ControlPlane;
+use crate::raft::{Types, decode, encode, unavailable};
+use crate::snapshot::{Image, Meta, PIECE_BYTES};
+use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
+use openraft::network::{RPCOption, v2::RaftNetworkV2};
+use openraft::raft::{AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest};
+use openraft::raft::{StreamAppendError, TransferLeaderResponse, VoteRequest, VoteResponse};
+use openraft::type_config::alias::{SnapshotOf, VoteOf};
+use openraft::{BasicNode, RaftNetworkFactory, Snapshot};
+use serde::{Deserialize, Serialize, de::DeserializeOwned};
+use serde_bytes::ByteBuf;
+use shardmill_base::{Error, ErrorKind, Result};
+use shardmill_rpc::{Call, Network, Secret, wire};
+use std::os::unix::fs::FileExt;
+use std::{sync::Arc, time::Duration};
+
+const CALL_DEADLINE: Duration = Duration::from_secs(5);
+/// The receiver reads the whole snapshot and saves it before it answers.
+const INSTALL_DEADLINE: Duration = Duration::from_secs(600);
+
+#[derive(Serialize, Deserialize)]
+enum Message {
+    Append(AppendEntriesRequest<Types>),
+    Vote(VoteRequest<Types>),
+    PreVote(VoteRequest<Types>),
+    TransferLeader(TransferLeaderRequest<Types>),
+    SnapshotPiece { transfer: u64, offset: u64, bytes: ByteBuf },
+    InstallSnapshot { transfer: u64, vote: VoteOf<Types>, meta: Meta },
+}
+
+pub struct Peers(pub Network);
+
+pub struct Peer {
+    network: Network,
+    id: u64,
+    address: String,
+}
+
+impl RaftNetworkFactory<Types> for Peers {
+    type Network = Peer;
+
+    async fn new_client(&mut self, id: u64, node: &BasicNode) -> Peer {
+        Peer { network: self.0.clone(), id, address: node.addr.clone() }
+    }
+}
+
+impl Peer {
+    async fn call<T: DeserializeOwned>(&self, message: Message) -> Result<T, Unreachable<Types>> {
+        let deadline =
+            if matches!(message, Message::InstallSnapshot { .. }) { INSTALL_DEADLINE } else { CALL_DEADLINE };
+        let call = Call::from(wire::RaftCall { to: self.id, body: encode(&message) }).deadline(deadline);
+        let reply =
+            async { Ok::<_, Error>(decode(&self.network.control(&self.address).exchange(call).await?.reply.body)?) };
+        reply.await.map_err(|error| Unreachable::new(&error))
+    }
+
+    async fn send_snapshot(
+        &self,
+        vote: VoteOf<Types>,
+        snapshot: SnapshotOf<Types, Image>,
+    ) -> Result<SnapshotResponse<Types>, Unreachable<Types>> {
+        let transfer = Secret::random_number();
+        for offset in (0..).step_by(PIECE_BYTES) {
+            let bytes = snapshot.snapshot.piece(offset).await.map_err(|error| Unreachable::new(&error))?;
+            if bytes.is_empty() {
+                break;
+            }
+            self.call::<()>(Message::SnapshotPiece { transfer, offset, bytes: bytes.into() }).await?;
+        }
+        self.call(Message::InstallSnapshot { transfer, vote, meta: snapshot.meta }).await
+    }
+}
+
+impl RaftNetworkV2<Types> for Peer {
+    type SnapshotData = Image;
+
+    async fn append_entries(
+        &mut self,
+        request: AppendEntriesRequest<Types>,
+        _: RPCOption,
+    ) -> Result<AppendResult<Types>, RPCError<Types>> {
+        Ok(self.call::<Result<_, StreamAppendError<Types>>>(Message::Append(request)).await?.map_err(Into::into))
+    }
+
+    async fn vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        Ok(self.call(Message::Vote(request)).await?)
+    }
+
+    async fn pre_vote(
+        &mut self,
+        request: VoteRequest<Types>,
+        _: RPCOption,
+    ) -> Result<VoteResponse<Types>, RPCError<Types>> {
+        Ok(self.call(Message::PreVote(request)).await?)
+    }
+
+    async fn transfer_leader(
+        &mut self,
+        request: TransferLeaderRequest<Types>,
+        _: RPCOption,
+    ) -> Result<TransferLeaderResponse<Types>, RPCError<Types>> {
+        Ok(self.call(Message::TransferLeader(request)).await?)
+    }
+
+    async fn full_snapshot(
+        &mut self,
+        vote: VoteOf<Types>,
+        snapshot: SnapshotOf<Types, Image>,
+        cancelled: impl Future<Output = ReplicationClosed> + Send + 'static,
+        _: RPCOption,
+    ) -> Result<SnapshotResponse<Types>, StreamingError<Types>> {
+        tokio::select! {
+            sent = self.send_snapshot(vote, snapshot) => Ok(sent?),
+            closed = cancelled => Err(closed.into()),
+        }
+    }
+}
+
+impl ControlPlane {
+    pub(crate) async fn answer_peer(&self, call: wire::RaftCall) -> Result<wire::RaftReply> {
+        if call.to != *self.raft.node_id() {
+            return Err(
+                ErrorKind::Conflict.because("the member there has lost its log; see `shardmill cluster member add`")
+            );
+        }
+        let body = match decode(&call.body)? {
+            Message::Append(request) => {
+                encode(&self.raft.append_entries(request).await.map_err(unavailable)?.map_err(StreamAppendError::from))
+            }
+            Message::Vote(request) => encode(&self.raft.vote(request).await.map_err(unavailable)?),
+            Message::PreVote(request) => encode(&self.raft.pre_vote(request).await.map_err(unavailable)?),
+            Message::TransferLeader(request) => {
+                encode(&self.raft.handle_transfer_leader(request).await.map_err(unavailable)?)
+            }
+            Message::SnapshotPiece { transfer, offset, bytes } => {
+                if offset == 0 {
+                    *self.arriving.lock().unwrap() = Some((transfer, Image(Arc::new(self.machine.scratch_file()?))));
+                }
+                let image = self.arriving_snapshot(transfer)?;
+                encode(
+                    &tokio::task::spawn_blocking(move || image.0.write_all_at(&bytes, offset))
+                        .await
+                        .map_err(unavailable)??,
+                )
+            }
+            Message::InstallSnapshot { transfer, vote, meta } => {
+                let snapshot = Snapshot { meta, snapshot: self.arriving_snapshot(transfer)? };
+                *self.arriving.lock().unwrap() = None;
+                encode(&self.raft.install_full_snapshot(vote, snapshot).await.map_err(unavailable)?)
+            }
+        };
+        Ok(wire::RaftReply { body })
+    }
+
+    fn arriving_snapshot(&self, transfer: u64) -> Result<Image> {
+        let arriving = self.arriving.lock().unwrap().clone().filter(|(current, _)| *current == transfer);
+        Ok(arriving.ok_or_else(|| ErrorKind::Conflict.because("another snapshot is arriving"))?.1)
+    }
+}

@@ -1,0 +1,180 @@
+//! The replicated state, and what each logged request does to it. It is deterministic: the log is its only input.
+
+mod files;
+mod lineage;
+mod nodes;
+mod replies;
+mod restore;
+
+pub use lineage::Lineage;
+pub use nodes::NodeRecord;
+
+use crate::jobs::Jobs;
+use crate::raft::Command;
+use replies::Replies;
+use serde::{Deserialize, Serialize};
+use serde_bytes::ByteBuf;
+use shardmill_base::{BlockId, ErrorKind, NodeId, Result, Token};
+use shardmill_coordination::{Leases, Membership};
+use shardmill_namespace::{Catalog, Fate, References, Tree};
+use shardmill_rpc::wire::{self, Reply, Request};
+use std::sync::Arc;
+use std::time::Duration;
+
+const FIRST_INCARNATION: u16 = 1;
+
+/// A message kept as it was sent, so that the state needs no twin of it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub struct Kept(Arc<ByteBuf>);
+
+impl Kept {
+    pub fn new(request: impl Into<Request>) -> Self {
+        Self(Arc::new(
+            wire::encode_request(&wire::RequestEnvelope { request: request.into(), ..<_>::default() }).into(),
+        ))
+    }
+
+    pub fn request(&self) -> Request {
+        wire::decode_request(&self.0).expect("we encoded it").request
+    }
+}
+
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct State {
+    pub lineage: Lineage,
+    pub leases: Leases,
+    pub tree: Tree,
+    pub nodes: Membership<NodeRecord>,
+    pub jobs: Jobs,
+    /// Set by an operator.
+    pub is_in_safe_mode: bool,
+    replies: Replies,
+    /// The pieces so far of a backup that is being restored.
+    restoring: Vec<Arc<ByteBuf>>,
+}
+
+/// What a change means for the leader's soft state.
+#[derive(Default)]
+pub struct Effects {
+    pub ended_leases: Vec<Token>,
+    /// Those whose referrers have changed.
+    pub blocks: Vec<BlockId>,
+    pub nodes_changed: bool,
+}
+
+pub fn is_logged(request: &Request) -> bool {
+    use Request::*;
+    files::is_change(request)
+        || matches!(request, AcquireLease(_) | ReleaseLease(_) | SubmitJob(_) | FinishJob(_) | RestorePiece(_))
+        || matches!(request, Join(_) | SetDraining(_) | ForgetNode(_) | RetireDisk(_) | SetSafeMode(_))
+}
+
+impl Catalog for State {
+    fn references(&self) -> &References {
+        &self.tree.references
+    }
+
+    fn fate(&self, block: BlockId) -> Fate {
+        match (self.lineage.has_named(block), self.leases.has_ended(block.owner)) {
+            (false, _) => Fate::Quarantined,
+            (true, false) => Fate::Open,
+            (true, true) => Fate::Garbage,
+        }
+    }
+}
+
+impl State {
+    /// Returns the encoded reply. A retried request changes nothing, and gets the first reply.
+    pub fn apply(&mut self, command: &Command) -> (ByteBuf, Effects) {
+        let (now, mut effects) = (command.unix_ms, Effects::default());
+        let reply = wire::decode_request(&command.request).and_then(|envelope| {
+            let id = envelope.id;
+            if let Some(reply) =
+                id.map(|id| self.replies.recall(id, envelope.answered_below, now)).transpose()?.flatten()
+            {
+                return Ok(reply);
+            }
+            let reply = ByteBuf::from(wire::encode_reply(self.change(envelope, now, &mut effects)));
+            id.into_iter().for_each(|id| self.replies.remember(id, reply.clone()));
+            Ok(reply)
+        });
+        effects.blocks = self.tree.references.take_changed();
+        (reply.unwrap_or_else(|error| wire::encode_reply(Err(error)).into()), effects)
+    }
+
+    fn change(&mut self, envelope: wire::RequestEnvelope, now: u64, effects: &mut Effects) -> Result<Reply> {
+        let fences: Vec<_> = envelope.fences.into_iter().flatten().map(Token).collect();
+        self.check_fences(&fences)?;
+        if files::is_change(&envelope.request) {
+            return self.change_files(envelope.request, now, effects);
+        }
+        effects.nodes_changed = !matches!(envelope.request, Request::AcquireLease(_) | Request::ReleaseLease(_));
+        match envelope.request {
+            Request::BeginReign(begin) => {
+                if !self.lineage.is_founded() {
+                    self.leases = Leases::new(FIRST_INCARNATION);
+                }
+                self.lineage.begin_reign(&begin, self.leases.last())?;
+            }
+            Request::AcquireLease(acquire) => return Ok(wire::Lease { token: self.acquire(&acquire)?.0 }.into()),
+            Request::ReleaseLease(release) => self.end_lease(Token(release.token), effects),
+            Request::Join(join) => return self.join(*join, effects).map(Into::into),
+            Request::SetDraining(set) => self.set_draining(NodeId(set.node), set.draining)?,
+            Request::ForgetNode(forget) => self.forget_node(NodeId(forget.node), effects)?,
+            Request::RetireDisk(retire) => self.retire_disk(&retire)?,
+            Request::SetSafeMode(set) => self.is_in_safe_mode = set.on,
+            Request::RestorePiece(piece) => self.restore(*piece)?,
+            Request::SubmitJob(submit) => self.submit(*submit, fences)?,
+            Request::FinishJob(finish) => self.finish(*finish, now)?,
+            other => return Err(wire::unsupported(&other)),
+        }
+        Ok(().into())
+    }
+
+    fn check_fences(&self, fences: &[Token]) -> Result<()> {
+        fences.iter().try_for_each(|&fence| self.leases.check(fence))
+    }
+
+    fn acquire(&mut self, acquire: &wire::AcquireLease) -> Result<Token> {
+        match (acquire.parent, acquire.name.as_deref(), acquire.term_ms) {
+            (0, None, term_ms @ 1..) => Ok(self.leases.open_session(Duration::from_millis(term_ms))),
+            (parent @ 1.., name, 0) => self.leases.grant(Token(parent), name),
+            _ => Err(ErrorKind::Invalid.because("a session has a term and no name; any other lease has a parent")),
+        }
+    }
+
+    fn end_lease(&mut self, token: Token, effects: &mut Effects) {
+        for token in self.leases.end(token) {
+            self.jobs.lease_ended(token).into_iter().for_each(|block| self.tree.references.unpin(block));
+            effects.ended_leases.push(token);
+        }
+    }
+
+    fn submit(&mut self, mut submit: wire::SubmitJob, fences: Vec<Token>) -> Result<()> {
+        let job = Token(submit.lease);
+        self.leases.check(job)?;
+        submit.plan.destination.iter().try_for_each(|destination| self.check_destination(destination, 0).map(drop))?;
+        // The job's own blocks last as long as it does.
+        let inputs: Vec<_> = submit.inputs.drain(..).map(BlockId::from).filter(|block| block.owner != job).collect();
+        if inputs.iter().any(|&block| !self.tree.references.contains(block)) {
+            return Err(
+                ErrorKind::NotFound.because("an input was removed or replaced while the job was being submitted")
+            );
+        }
+        self.jobs.start(job, submit, inputs.clone(), fences)?;
+        inputs.into_iter().for_each(|block| self.tree.references.pin(block));
+        Ok(())
+    }
+
+    /// Publishing the output and marking success are this one change.
+    fn finish(&mut self, finish: wire::FinishJob, now: u64) -> Result<()> {
+        let job = Token(finish.job);
+        let (plan, fences) = self.jobs.running(job)?;
+        let outcome = finish.failure.map_or(Ok(()), |failure| Err((*failure).into())).and_then(|()| {
+            self.check_fences(&fences)?;
+            plan.destination.map_or(Ok(()), |destination| self.publish(job, &destination, &finish.output, now))
+        });
+        self.jobs.finish(job, outcome);
+        Ok(())
+    }
+}

@@ -1,0 +1,185 @@
+//! Writes whole files: under a lease, cut at their records if they have any, and named at the close.
+
+use crate::block_sender::{BlockSender, Target};
+use crate::{BlockWriter, Client, WriteOptions};
+use shardmill_base::limits::{KIB, SMALL_BLOCK_BYTES_MAX};
+use shardmill_base::{Alignment, ErrorKind, Result, packet};
+use shardmill_rpc::wire;
+use shardmill_session::Lease;
+use std::io::{self, BufRead, BufReader, Read};
+use std::sync::Arc;
+use std::time::Duration;
+
+/// What a failed or removed small file leaves is freed when its lease ends, so that is soon.
+const SHARED_LEASE_LIFE: Duration = Duration::from_secs(1);
+const RECORD_READ_BYTES: usize = 256 * KIB;
+
+/// The lease that small files share, so that each costs the control plane one entry and not two.
+#[derive(Default)]
+pub(crate) struct SharedLease(tokio::sync::Mutex<Option<Arc<Lease>>>);
+
+/// A file being written. It appears at [`Self::close`]; dropped before that, it leaves nothing.
+pub struct FileWriter {
+    client: Client,
+    lease: Lease,
+    destination: Box<wire::Destination>,
+    options: WriteOptions,
+    blocks: BlockWriter,
+    /// The start of a record whose end has yet to come.
+    partial: Vec<u8>,
+    /// Set while a write is unfinished. If it fails or is dropped, bytes are missing and the file must not close.
+    is_broken: bool,
+}
+
+impl Client {
+    /// Starts a file. Missing parent directories are created when it closes.
+    pub async fn create(&self, path: &str, options: WriteOptions) -> Result<FileWriter> {
+        self.create_sized(path, options, 0).await
+    }
+
+    /// Like [`Self::create`], and fails at once if a quota has no room for `expected_bytes`.
+    pub async fn create_sized(&self, path: &str, options: WriteOptions, expected_bytes: u64) -> Result<FileWriter> {
+        let destination = options.check().map(|()| options.destination(path))?;
+        // Checked again at the close. This one saves an upload that could only fail.
+        self.control.call(wire::CheckDestination { destination: destination.clone(), bytes: expected_bytes }).await?;
+        let (client, lease) = (self.clone(), self.control.lease(None).await?);
+        let blocks =
+            BlockWriter::to(Target { client, owner: lease.token(), options, destination: Some(destination.clone()) })?;
+        Ok(FileWriter {
+            client: self.clone(),
+            lease,
+            destination,
+            options,
+            blocks,
+            partial: Vec::new(),
+            is_broken: false,
+        })
+    }
+
+    /// Writes and closes a file. It is the quickest way for a small one.
+    pub async fn write(&self, path: &str, bytes: &[u8], options: WriteOptions) -> Result<()> {
+        if bytes.len() > SMALL_BLOCK_BYTES_MAX {
+            let mut file = self.create_sized(path, options, bytes.len() as u64).await?;
+            file.write(bytes).await?;
+            return file.close().await;
+        }
+        let (destination, lease) = (options.check().map(|()| options.destination(path))?, self.shared_lease().await?);
+        let mut part = Box::<wire::Part>::default();
+        if !bytes.is_empty() {
+            let target =
+                Target { client: self.clone(), owner: lease.token(), options, destination: Some(destination.clone()) };
+            part.blocks = BlockSender::of_one(Arc::new(target), packet::lay_out(bytes)).run(bytes.len() as u64).await?;
+        }
+        self.control
+            .call(wire::CloseFile { lease: lease.token().0, keep_lease: true, destination, part })
+            .await
+            .map(drop)
+    }
+
+    async fn shared_lease(&self) -> Result<Arc<Lease>> {
+        let mut current = self.small_files.0.lock().await;
+        if current.is_none() {
+            *current = Some(Arc::new(self.control.lease(None).await?));
+            let shared = self.small_files.clone();
+            self.control.runtime().spawn(async move {
+                tokio::time::sleep(SHARED_LEASE_LIFE).await;
+                shared.0.lock().await.take();
+            });
+        }
+        Ok(current.clone().expect("just taken"))
+    }
+}
+
+impl FileWriter {
+    fn begin_write(&mut self) -> Result<()> {
+        match std::mem::replace(&mut self.is_broken, true) {
+            false => Ok(()),
+            true => {
+                Err(ErrorKind::Other.because(format!("{}: an earlier write did not finish", self.destination.path)))
+            }
+        }
+    }
+
+    /// Returns once the bytes are on their way. It waits while too many are.
+    pub async fn write(&mut self, bytes: &[u8]) -> Result<()> {
+        self.begin_write()?;
+        match self.options.alignment {
+            Alignment::None => self.blocks.write(bytes).await?,
+            alignment => {
+                let (whole, rest) = bytes.split_at(alignment.last_end(bytes, self.partial.len() as u64).unwrap_or(0));
+                if !whole.is_empty() {
+                    let partial = std::mem::take(&mut self.partial);
+                    self.write_records(&partial, whole).await?;
+                }
+                self.check_record(self.partial.len() + rest.len())?;
+                self.partial.extend_from_slice(rest);
+            }
+        }
+        self.is_broken = false;
+        Ok(())
+    }
+
+    fn check_record(&self, length: usize) -> Result<()> {
+        if length as u64 > self.options.block_bytes {
+            let size = bytesize::ByteSize(self.options.block_bytes);
+            return Err(
+                ErrorKind::Other.because(format!("a record is longer than a block of {size}; raise --block-size"))
+            );
+        }
+        Ok(())
+    }
+
+    /// Writes `head`, which starts a record, and `records`, which end one. A block ends before a record that does not fit.
+    async fn write_records(&mut self, mut head: &[u8], mut records: &[u8]) -> Result<()> {
+        while head.len() + records.len() > self.blocks.left_in_block() as usize {
+            let room = self.blocks.left_in_block() as usize;
+            match self.options.alignment.last_end(&records[..room.saturating_sub(head.len())], head.len() as u64) {
+                Some(fitting) => {
+                    self.blocks.write(std::mem::take(&mut head)).await?;
+                    self.blocks.write(records.split_off(..fitting).expect("it is a prefix")).await?;
+                }
+                None => self.check_record(room + 1)?,
+            }
+            self.blocks.end_block().await?;
+        }
+        self.blocks.write(head).await?;
+        self.blocks.write(records).await
+    }
+
+    /// Writes all of `source`, and returns its length. It blocks, so it must not run on the runtime's own threads.
+    pub fn copy_from(&mut self, source: impl Read) -> Result<u64> {
+        if self.options.alignment == Alignment::None {
+            self.begin_write()?;
+            return self.blocks.copy_from(source).inspect(|_| self.is_broken = false);
+        }
+        let (runtime, mut length) = (self.client.control.runtime().clone(), 0);
+        let mut source = BufReader::with_capacity(RECORD_READ_BYTES, source);
+        loop {
+            let read = match source.fill_buf() {
+                Ok([]) => return Ok(length),
+                Ok(bytes) => runtime.block_on(self.write(bytes)).map(|()| bytes.len())?,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => 0,
+                Err(error) => {
+                    self.is_broken = true;
+                    return Err(error.into());
+                }
+            };
+            source.consume(read);
+            length += read as u64;
+        }
+    }
+
+    /// Returns once every block is synced on its replicas and the file's name is committed.
+    pub async fn close(mut self) -> Result<()> {
+        self.begin_write()?;
+        let last_record = std::mem::take(&mut self.partial);
+        self.write_records(&last_record, &[]).await?;
+        let (lease, part) = (self.lease.token().0, Box::new(self.blocks.finish().await?));
+        self.client
+            .control
+            .call(wire::CloseFile { lease, keep_lease: false, destination: self.destination, part })
+            .await?;
+        self.lease.ended();
+        Ok(())
+    }
+}

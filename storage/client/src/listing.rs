@@ -1,0 +1,122 @@
+//! Lists directories, trees, globs and the trash, a page at a time.
+
+use crate::Client;
+use futures::{Stream, StreamExt, TryStreamExt, stream};
+use glob::{MatchOptions, Pattern};
+use shardmill_base::{ErrorKind, Result};
+use shardmill_rpc::wire::{self, Entry, Trashed};
+
+/// `*` and `?` match neither `/` nor a leading dot.
+pub const LIKE_A_SHELL: MatchOptions =
+    MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
+
+/// The glob that `text` spells, if it spells one.
+pub fn glob_pattern(text: &str) -> Option<Pattern> {
+    Pattern::new(text).ok().filter(|_| text.contains(['*', '?', '[']))
+}
+
+/// A directory that a walk is part of the way through.
+struct Level {
+    page: std::vec::IntoIter<Entry>,
+    /// What asks for the next page, if there is one.
+    next: Option<wire::List>,
+}
+
+impl Level {
+    fn of(path: &str, with_blocks: bool) -> Self {
+        Self { page: <_>::default(), next: Some(wire::List { path: path.into(), after: String::new(), with_blocks }) }
+    }
+}
+
+impl Client {
+    /// A directory's entries in byte order, or a file's own.
+    pub fn list(&self, path: &str, with_blocks: bool) -> impl Stream<Item = Result<Entry>> + Send + Unpin + use<> {
+        self.walk(path, with_blocks, |_| false)
+    }
+
+    /// The entries of `path`, each followed by its own if it is a directory that `enter` accepts.
+    ///
+    /// It holds one page for each level. It sees every entry that is there throughout, once.
+    pub fn walk<F>(
+        &self,
+        path: &str,
+        with_blocks: bool,
+        enter: F,
+    ) -> impl Stream<Item = Result<Entry>> + Send + Unpin + use<F>
+    where
+        F: Fn(&Entry) -> bool + Send + 'static,
+    {
+        let start = (self.clone(), vec![Level::of(path, with_blocks)], enter);
+        let step = move |(client, mut levels, enter): (Self, Vec<Level>, F)| async move {
+            loop {
+                let is_below = levels.len() > 1;
+                let Some(level) = levels.last_mut() else { return Ok(None) };
+                if let Some(entry) = level.page.next() {
+                    levels.extend((entry.is_directory && enter(&entry)).then(|| Level::of(&entry.path, with_blocks)));
+                    return Ok(Some((entry, (client, levels, enter))));
+                }
+                let Some(list) = level.next.take() else {
+                    levels.pop();
+                    continue;
+                };
+                let page = match client.control.call(list.clone()).await {
+                    Err(removed) if removed.kind == ErrorKind::NotFound && is_below => continue,
+                    page => page?,
+                };
+                let last = page.entries.last().filter(|_| page.more);
+                level.next = last.map(|last| wire::List { after: last.name().into(), ..list });
+                level.page = page.entries.into_iter();
+            }
+        };
+        stream::try_unfold(start, step).boxed()
+    }
+
+    /// What has that very path, or else what matches it as a glob. It is an error if nothing does.
+    pub async fn glob(&self, pattern: &str, with_blocks: bool) -> Result<Vec<Entry>> {
+        let stat = async |path: String| self.control.call(wire::Stat { path, with_blocks }).await;
+        let missing = match stat(pattern.into()).await {
+            Err(missing) if missing.kind == ErrorKind::NotFound && glob_pattern(pattern).is_some() => missing,
+            found => return Ok(vec![found?]),
+        };
+        // One name at a time, so that only directories on the way are listed.
+        let mut matches = vec![stat("/".into()).await?];
+        for part in pattern.split('/').filter(|part| !part.is_empty()) {
+            if part == "**" {
+                for parent in matches.clone().iter().filter(|entry| entry.is_directory) {
+                    let is_shown = |entry: &Entry| entry.is_directory && !entry.name().starts_with('.');
+                    let below = self
+                        .walk(&parent.path, false, is_shown)
+                        .try_filter(|entry| std::future::ready(is_shown(entry)));
+                    matches.append(&mut below.try_collect().await?);
+                }
+                matches.sort_by(|a, b| a.path.cmp(&b.path));
+                matches.dedup_by(|a, b| a.path == b.path);
+                continue;
+            }
+            for parent in std::mem::take(&mut matches).into_iter().filter(|entry| entry.is_directory) {
+                let Some(wanted) = glob_pattern(part) else {
+                    match stat(format!("{}/{part}", parent.path)).await {
+                        Err(error) if error.kind == ErrorKind::NotFound => {}
+                        found => matches.push(found?),
+                    }
+                    continue;
+                };
+                let is_match = |entry: &Entry| std::future::ready(wanted.matches_with(entry.name(), LIKE_A_SHELL));
+                matches.append(&mut self.list(&parent.path, with_blocks).try_filter(is_match).try_collect().await?);
+            }
+        }
+        matches.retain(|entry| entry.is_directory || !pattern.ends_with('/'));
+        Some(matches).filter(|matches| !matches.is_empty()).ok_or(missing)
+    }
+
+    /// What is in the trash, oldest first.
+    pub fn trash(&self) -> impl Stream<Item = Result<Trashed>> + Send + Unpin + use<> {
+        let pages = stream::try_unfold((self.control.clone(), Some(0)), async |(control, after)| {
+            let Some(after) = after else { return Ok::<_, shardmill_base::Error>(None) };
+            let page = control.call(wire::ListTrash { after }).await?;
+            let next = page.items.last().filter(|_| page.more).map(|last| last.id);
+            Ok(Some((stream::iter(page.items).map(Ok), (control, next))))
+        });
+        pages.try_flatten().boxed()
+    }
+}

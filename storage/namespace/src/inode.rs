@@ -1,0 +1,111 @@
+//! Files and directories, as the tree stores them. Snapshots hold these layouts, so a change needs a migration.
+
+use serde::{Deserialize, Serialize};
+use shardmill_base::{Alignment, BlockId, packet};
+
+#[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+pub struct FileBlock {
+    pub id: BlockId,
+    pub length: u32,
+    pub crc: u32,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct File {
+    pub blocks: Vec<FileBlock>,
+    pub replicas: u8,
+    pub block_bytes: u32,
+    pub alignment: Alignment,
+    pub modified_unix_ms: u64,
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Directory {
+    pub(crate) id: u64,
+    pub modified_unix_ms: u64,
+    /// Of everything below it.
+    pub contents: Usage,
+    /// The most that `contents.stored_bytes` may grow to.
+    pub quota_bytes: Option<u64>,
+    /// The most that any path below it has added to its own. A move must leave room for that.
+    pub(crate) reach_bytes: u16,
+}
+
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub enum Inode {
+    File(File),
+    Directory(Directory),
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Usage {
+    pub files: u64,
+    pub directories: u64,
+    pub bytes: u64,
+    /// Counts each replica that is asked for.
+    pub stored_bytes: u64,
+}
+
+impl Usage {
+    pub(crate) fn add(&mut self, other: Self) {
+        self.combine(other, u64::wrapping_add);
+    }
+
+    pub(crate) fn subtract(&mut self, other: Self) {
+        self.combine(other, u64::wrapping_sub);
+    }
+
+    fn combine(&mut self, other: Self, how: fn(u64, u64) -> u64) {
+        *self = Self {
+            files: how(self.files, other.files),
+            directories: how(self.directories, other.directories),
+            bytes: how(self.bytes, other.bytes),
+            stored_bytes: how(self.stored_bytes, other.stored_bytes),
+        };
+    }
+}
+
+impl File {
+    pub fn length(&self) -> u64 {
+        self.blocks.iter().map(|block| u64::from(block.length)).sum()
+    }
+
+    pub fn stored_bytes(&self) -> u64 {
+        self.length() * u64::from(self.replicas)
+    }
+
+    /// The CRC32 of its bytes, however they are cut into blocks.
+    pub fn crc(&self) -> u32 {
+        match &self.blocks[..] {
+            [only] => only.crc,
+            blocks => packet::joined_crc(blocks.iter().map(|block| (block.crc, block.length.into()))),
+        }
+    }
+}
+
+impl Directory {
+    pub fn is_empty(&self) -> bool {
+        self.contents == Usage::default()
+    }
+}
+
+impl Inode {
+    /// Counts itself too.
+    pub fn usage(&self) -> Usage {
+        match self {
+            Self::File(file) => {
+                Usage { files: 1, directories: 0, bytes: file.length(), stored_bytes: file.stored_bytes() }
+            }
+            Self::Directory(directory) => {
+                Usage { directories: directory.contents.directories + 1, ..directory.contents }
+            }
+        }
+    }
+
+    pub(crate) fn reach_bytes(&self) -> usize {
+        match self {
+            Self::File(_) => 0,
+            Self::Directory(directory) => directory.reach_bytes.into(),
+        }
+    }
+}

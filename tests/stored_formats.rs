@@ -1,0 +1,58 @@
+//! What earlier builds stored keeps opening, and what later ones store is refused by name.
+
+use crate::harness::Cluster;
+
+/// A stopped node whose data directory is the fixture's.
+fn unpack(archive: &[u8]) -> Cluster {
+    let cluster = Cluster::stopped(1, 1);
+    cluster.write("fixture.tar.gz", archive);
+    cluster.run("tar xf fixture.tar.gz && grep -v '^id' cluster.toml >>cluster-id && mv cluster-id cluster.toml");
+    cluster
+}
+
+fn assert_holds_the_fixtures_files(cluster: &Cluster) {
+    cluster.prints("shardmill fs cat /numbers", &cluster.run("seq 30000"));
+    cluster.prints("shardmill fs cat /ünï/later", b"only in the log");
+    let (numbers, root) = (cluster.json("shardmill fs stat /numbers"), cluster.json("shardmill fs stat /"));
+    assert!(
+        numbers["blocks"] == 2 && numbers["align"] == "lines" && root["quota_bytes"] == 1 << 30 && root["files"] == 2
+    );
+    cluster.run("shardmill fs trash restore /removed");
+    cluster.prints("shardmill fs cat /removed", b"removed");
+}
+
+const VERSION_1: &[u8] = include_bytes!("fixtures/version-1.tar.gz");
+
+#[test]
+fn a_data_directory_and_a_backup_of_version_1_open_whole() {
+    let mut cluster = unpack(VERSION_1);
+    cluster.start_stopped_nodes(Cluster::SMALL_NODE);
+    assert_holds_the_fixtures_files(&cluster);
+    cluster.run("shardmill cluster restore backup --force");
+    cluster.start_stopped_nodes(Cluster::SMALL_NODE);
+    assert_holds_the_fixtures_files(&cluster);
+}
+
+#[test]
+fn a_later_version_of_each_is_refused_by_name() {
+    let set_byte = |cluster: &Cluster, name, position: usize| {
+        let mut bytes = cluster.read(name);
+        bytes[position] = 9;
+        if name.ends_with(".log") {
+            let mut crc = flate2::Crc::new();
+            crc.update(&bytes[4..4096]);
+            bytes[..4].copy_from_slice(&crc.sum().to_le_bytes());
+        }
+        cluster.write(name, bytes);
+    };
+    for (name, position) in [("node-0/blocks/00000000.log", 12), ("node-0/control/snapshot", 8)] {
+        let cluster = unpack(VERSION_1);
+        set_byte(&cluster, name, position);
+        cluster.fails(&cluster.node_command(0, "--io portable --shards 1"), 1, "format version 9");
+    }
+    let cluster = unpack(VERSION_1);
+    set_byte(&cluster, "backup", 8);
+    cluster.fails("shardmill cluster restore backup", 1, "format version 9");
+    cluster.write("node-0/node.toml", "format = 9");
+    cluster.fails(&cluster.node_command(0, ""), 1, "format version 9");
+}

@@ -1,0 +1,192 @@
+//! What `put`, `get`, `cp` and `sync` share: which files to copy, how many at once, and the summary.
+
+use super::{change, download, upload};
+use crate::table::printable;
+use bytesize::ByteSize;
+use serde_json::json;
+use shardmill_base::limits::MIB;
+use shardmill_base::packet::Hasher;
+use shardmill_base::{Budget, Context, ErrorKind, Result};
+use shardmill_client::{Client, Entry, unblock};
+use shardmill_sdk::terminal::{Terminal, rate};
+use shardmill_sdk::{Bar, Location};
+use std::cell::{Cell, RefCell};
+use std::io::{BufRead, BufReader};
+use std::path::{Path, PathBuf};
+use std::time::{Instant, SystemTime, UNIX_EPOCH};
+
+/// For all the files that are on their way at once.
+const MEMORY_BYTES: usize = 192 * MIB;
+/// The most that one of them holds.
+pub const FILE_MEMORY_BYTES: usize = 64 * MIB;
+
+#[derive(clap::Args)]
+pub struct SyncOptions {
+    /// A directory or a file. The side that is in the cluster starts with mill:
+    source: PathBuf,
+    /// It gets a directory's contents. Nothing in it is removed
+    destination: PathBuf,
+    /// List what would be copied, and copy nothing
+    #[arg(long)]
+    dry_run: bool,
+    /// Compare files by their CRC32, and not by their times
+    #[arg(long)]
+    checksum: bool,
+    #[command(flatten)]
+    layout: upload::Layout,
+}
+
+/// Which files that exist at the destination are copied all the same.
+#[derive(Clone, Copy, PartialEq)]
+pub enum Replace {
+    /// None: it is an error.
+    Never,
+    Always,
+    IfTimeDiffers,
+    IfChecksumDiffers,
+}
+
+pub struct Transfer {
+    replace: Replace,
+    /// Set for a dry run: the destinations that would be written.
+    planned: Option<RefCell<Vec<String>>>,
+    pub bar: Bar,
+    memory: Budget,
+    started: Instant,
+    files: Cell<u64>,
+    bytes: Cell<u64>,
+    skipped: Cell<u64>,
+}
+
+fn unix_ms(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+}
+
+fn crc_of(path: &Path) -> Result<u32> {
+    let (mut file, mut crc) = (BufReader::with_capacity(MIB, std::fs::File::open(path)?), Hasher::new());
+    while let bytes @ [_, ..] = file.fill_buf()? {
+        let length = bytes.len();
+        crc.update(bytes);
+        file.consume(length);
+    }
+    Ok(crc.finalize())
+}
+
+impl Transfer {
+    pub fn new(force: bool) -> Self {
+        let (replace, memory) = (if force { Replace::Always } else { Replace::Never }, Budget::new(MEMORY_BYTES));
+        let (files, bytes, skipped) = <_>::default();
+        Self { replace, planned: None, bar: Bar::new(false), memory, started: Instant::now(), files, bytes, skipped }
+    }
+
+    pub fn replaces(&self) -> bool {
+        self.replace != Replace::Never
+    }
+
+    /// A sync keeps times, and skips what is there already.
+    pub fn is_sync(&self) -> bool {
+        matches!(self.replace, Replace::IfTimeDiffers | Replace::IfChecksumDiffers)
+    }
+
+    pub fn is_dry_run(&self) -> bool {
+        self.planned.is_some()
+    }
+
+    pub fn is_same(&self, a: &Entry, b: &Entry) -> bool {
+        let same_time = a.modified_unix_ms == b.modified_unix_ms || self.replace == Replace::IfChecksumDiffers;
+        !a.is_directory && !b.is_directory && (a.length, a.crc) == (b.length, b.crc) && same_time
+    }
+
+    pub async fn is_same_as_local(&self, entry: &Entry, local: &Path) -> Result<bool> {
+        let Some(about) =
+            local.metadata().ok().filter(|it| it.is_file() && !entry.is_directory && it.len() == entry.length)
+        else {
+            return Ok(false);
+        };
+        if self.replace == Replace::IfTimeDiffers {
+            return Ok(unix_ms(about.modified()?) == entry.modified_unix_ms);
+        }
+        let path = local.to_owned();
+        Ok(unblock(move || crc_of(&path)).await.context(|| format!("cannot read {}", local.display()))? == entry.crc)
+    }
+
+    /// Runs `copy`, which returns its bytes, once there is memory for it. Unless it `is_same`, or this is a dry run.
+    pub async fn file(
+        &self,
+        destination: &str,
+        length: u64,
+        is_same: bool,
+        copy: impl Future<Output = Result<u64>>,
+    ) -> Result<()> {
+        let bytes = match &self.planned {
+            _ if is_same => {
+                self.bar.0.inc(length);
+                return Ok(self.skipped.update(|skipped| skipped + 1));
+            }
+            Some(planned) => {
+                planned.borrow_mut().push(destination.into());
+                length
+            }
+            None => {
+                let _permit = self.memory.reserve(length.min(FILE_MEMORY_BYTES as u64) as usize).await;
+                copy.await?
+            }
+        };
+        self.files.update(|files| files + 1);
+        self.bytes.update(|total| total + bytes);
+        Ok(())
+    }
+
+    pub fn summarize(self, verb: &str, path: &str, output_is_taken: bool, terminal: &Terminal) -> Result<()> {
+        drop(self.bar);
+        let (files, bytes, skipped) = (self.files.get(), self.bytes.get(), self.skipped.get());
+        let mut json = json!({ "path": path, "files": files, "bytes": bytes, "skipped": skipped, "seconds": self.started.elapsed().as_secs_f64() });
+        let count = if files == 1 { String::new() } else { format!("{files} files, ") };
+        let unchanged = if skipped == 0 { String::new() } else { format!("; {skipped} unchanged") };
+        let Some(mut planned) = self.planned.map(RefCell::into_inner) else {
+            let line = format!(
+                "{verb} {}: {count}{} {}{unchanged}",
+                printable(path),
+                ByteSize(bytes),
+                rate(bytes, self.started)
+            );
+            return terminal.summarize(&json, &line, output_is_taken);
+        };
+        planned.sort();
+        json["planned"] = planned.clone().into();
+        terminal.report(&json, planned.iter().map(|path| printable(path)))
+    }
+}
+
+fn without_slash(path: String) -> String {
+    match path.trim_end_matches('/') {
+        "" => "/.".into(),
+        trimmed => trimmed.into(),
+    }
+}
+
+pub async fn sync(client: &Client, options: SyncOptions, terminal: &Terminal) -> Result<()> {
+    let replace = if options.checksum { Replace::IfChecksumDiffers } else { Replace::IfTimeDiffers };
+    let transfer = Transfer { replace, planned: options.dry_run.then(RefCell::default), ..Transfer::new(true) };
+    // A directory's contents go to the destination itself, however either is spelt, so a second run finds them there.
+    match (Location::from(&options.source), Location::from(&options.destination)) {
+        (Location::Local(source), Location::Cluster(to)) => {
+            let to = if source.is_dir() { without_slash(to) } else { to };
+            upload::all(client, vec![source], &to, options.layout, &transfer).await?;
+        }
+        (Location::Cluster(source), Location::Local(to)) => {
+            let source = client.locate(&source).await?;
+            let to = if source.is_directory { to.components().collect() } else { to };
+            download::all(client, vec![source], &to, &transfer).await?;
+        }
+        (Location::Cluster(source), Location::Cluster(to)) => {
+            let source = client.stat(&source).await?;
+            let to = if source.is_directory { without_slash(to) } else { to };
+            change::copy_all(client, vec![source], &to, &transfer).await?;
+        }
+        _ => {
+            return Err(ErrorKind::Invalid.because("say which side is in the cluster, as in `fs sync data mill:/data`"));
+        }
+    }
+    transfer.summarize("synced", &options.destination.to_string_lossy(), false, terminal)
+}
