@@ -5,7 +5,7 @@ use futures::TryStreamExt;
 use shardmill_base::limits::MIB;
 use shardmill_base::{ErrorKind, Result, Token};
 use shardmill_client::shuffle::{Route, Shuffle, ShuffleReader, ShuffleWriter};
-use shardmill_client::{BlockWriter, FileReader, Removal, WriteOptions};
+use shardmill_client::{BlockWriter, Client, ClusterFile, FileReader, Removal, WriteOptions};
 use shardmill_rpc::wire;
 use std::time::{Duration, Instant};
 use std::{future::ready, sync::Arc};
@@ -42,7 +42,7 @@ impl Load {
     pub async fn write(&self, file_bytes: u64, replicas: u8) -> Result<Measurement> {
         let (lease, count) = (self.client.control().lease(None).await?, self.count(file_bytes)?);
         let (load, owner, chunk) = (self.clone(), lease.token(), random_chunk());
-        let write = move |index| {
+        let write = move |_, index| {
             let (load, chunk, bytes) = (load.clone(), chunk.clone(), file_bytes.min(load.bytes - index * file_bytes));
             async move { load.write_blocks(owner, &chunk, bytes, replicas).await.map(|_| bytes) }
         };
@@ -50,19 +50,23 @@ impl Load {
     }
 
     /// Each operation ends when a file is synced on every replica, and its name is committed.
-    pub async fn create(&self, file_bytes: u64, replicas: u8) -> Result<Measurement> {
+    ///
+    /// Each client has its own connections to `cluster`, and its own session.
+    pub async fn create(&self, cluster: &ClusterFile, file_bytes: u64, replicas: u8) -> Result<Measurement> {
         let (count, chunk) = (self.count(file_bytes)?, random_chunk());
         if file_bytes > CHUNK_BYTES as u64 {
             return Err(ErrorKind::Invalid.because("--file-size may be at most 4M; `bench write` takes larger ones"));
         }
         let directory = format!("/bench-{:08x}", fastrand::u32(..));
-        let (client, prefix) = (self.client.clone(), directory.clone());
-        let create = move |index| {
-            let (client, path, chunk) = (client.clone(), format!("{prefix}/{index}"), chunk.clone());
+        let clients: Arc<[_]> = (0..self.clients).map(|_| Client::connect(cluster)).collect();
+        let (writers, prefix) = (clients.clone(), directory.clone());
+        let create = move |client: usize, index| {
+            let (client, path, chunk) = (writers[client].clone(), format!("{prefix}/{index}"), chunk.clone());
             let options = WriteOptions { replicas, ..<_>::default() };
             async move { client.write(&path, &chunk[..file_bytes as usize], options).await.map(|()| file_bytes) }
         };
         let measured = self.measure("create", move |index| index >= count, create).await;
+        futures::future::join_all(clients.iter().map(|client| client.control().close())).await;
         let removed = self.client.remove(&directory, Removal { recursive: true, skip_trash: true }).await;
         measured.and_then(|measured| removed.map(|()| measured))
     }
@@ -87,7 +91,7 @@ impl Load {
         let count = Self { bytes: file.length(), ..self.clone() }.count(read_bytes)?;
         let mut starts: Vec<_> = (0..count).map(|index| index * read_bytes).collect();
         fastrand::Rng::with_seed(1).shuffle(&mut starts);
-        let read = move |index| {
+        let read = move |_, index| {
             let start = starts[(index % count) as usize];
             file.read(start..start.saturating_add(read_bytes))
                 .try_fold(0, |bytes, piece| ready(Ok(bytes + piece.len() as u64)))
@@ -104,7 +108,7 @@ impl Load {
         let shuffle = Shuffle::create(control, name, partitions, &nodes).await?;
         let map_bytes = self.count(RECORD_BYTES as u64 * u64::from(maps))? * RECORD_BYTES as u64;
         let (attempt, pushed) = (|map| wire::MapAttempt { map, attempt: 0 }, shuffle.clone());
-        let push = move |map| {
+        let push = move |_, map| {
             let (mut writer, chunk) = (ShuffleWriter::new(pushed.clone(), attempt(map as u32)), chunk.clone());
             async move {
                 let mut random = fastrand::Rng::with_seed(map);
@@ -117,7 +121,7 @@ impl Load {
         };
         let push = self.measure("push", move |map| map >= maps.into(), push).await?;
         shuffle.finalize(&(0..maps).map(attempt).collect::<Vec<_>>()).await?;
-        let read = move |partition| {
+        let read = move |_, partition| {
             let mut reader = ShuffleReader::new(shuffle.clone(), partition as u32..partition as u32 + 1, CHUNK_BYTES);
             async move {
                 let mut bytes = 0;

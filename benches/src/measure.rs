@@ -46,18 +46,18 @@ impl Load {
         Ok(shardmill_shard::cpu_time() + Duration::from_micros(micros))
     }
 
-    /// Runs `operation` for each index until `has_ended` says so of one. Each returns the bytes that it moved.
+    /// Runs `operation`, with a client's number, for each index until `has_ended` says so of one. Each returns the bytes that it moved.
     pub(crate) async fn measure<F: Future<Output = Result<u64>> + Send>(
         &self,
         phase: &'static str,
         has_ended: impl Fn(u64) -> bool + Clone + Send + 'static,
-        operation: impl Fn(u64) -> F + Send + Sync + 'static,
+        operation: impl Fn(usize, u64) -> F + Send + Sync + 'static,
     ) -> Result<Measurement> {
         let nodes = self.client.control().live_nodes().await?;
         let run = Arc::new(Run { operation, next: AtomicU64::new(0), bytes: AtomicU64::new(0) });
         let (cpu_before, started) = (self.cpu_time(&nodes).await?, Instant::now());
         let empty = || Histogram::<u64>::new(SIGNIFICANT_DIGITS).expect("the precision is in range");
-        let client = |_| {
+        let client = |client| {
             let (run, has_ended, mut micros) = (run.clone(), has_ended.clone(), empty());
             async move {
                 loop {
@@ -65,7 +65,7 @@ impl Load {
                     if has_ended(index) {
                         return Ok(micros);
                     }
-                    run.bytes.fetch_add((run.operation)(index).await?, Relaxed);
+                    run.bytes.fetch_add((run.operation)(client, index).await?, Relaxed);
                     micros += began.elapsed().as_micros() as u64;
                 }
             }

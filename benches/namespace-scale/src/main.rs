@@ -32,13 +32,6 @@ struct Options {
     phase: Option<String>,
 }
 
-fn resident_bytes() -> u64 {
-    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
-    let kib =
-        status.lines().find_map(|line| line.strip_prefix("VmRSS:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
-    kib.unwrap_or(0) * 1024
-}
-
 /// Names of 24 bytes, in no order.
 fn path(index: u64) -> String {
     format!("/warehouse/table-{}/{:016x}.parquet", index % DIRECTORIES, index.wrapping_mul(0x9e37_79b9_7f4a_7c15))
@@ -77,7 +70,7 @@ async fn fill(directory: &Path, files: u64) -> Result<()> {
             micros.len()
         );
     }
-    println!("  memory once filled: {} bytes per file", resident_bytes() / files);
+    println!("  memory once filled: {} bytes per file", plane.resident_bytes().await? / files);
     Ok(())
 }
 
@@ -93,7 +86,7 @@ async fn restart(directory: &Path, files: u64) -> Result<()> {
     plane.report(names).await?;
     plane.settle().await?;
     println!("  until every replica is reported and every block examined: {:.2?}", started.elapsed());
-    println!("  memory after that: {} bytes per file", resident_bytes() / files);
+    println!("  memory after that: {} bytes per file", plane.resident_bytes().await? / files);
 
     let (started, mut entries) = (Instant::now(), 0);
     let mut list = wire::List { path: "/warehouse/table-0".into(), ..<_>::default() };

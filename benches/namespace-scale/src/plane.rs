@@ -1,13 +1,15 @@
 //! A control plane on disk, with three nodes that are only their heartbeats.
 
+use futures::FutureExt;
 use shardmill_base::Result;
 use shardmill_base::limits::{BLOCK_BYTES_DEFAULT, HEARTBEAT_INTERVAL};
 use shardmill_control::{ControlPlane, Settings};
 use shardmill_rpc::wire::{self, IsRequest};
 use shardmill_rpc::{Network, Secret};
 use std::cell::{Cell, RefCell};
-use std::{path::Path, sync::Arc};
+use std::{path::Path, sync::Arc, time::Duration};
 
+const IDLE_TIME: Duration = Duration::from_secs(11);
 const NODES: u64 = 3;
 const REPLICAS_PER_HEARTBEAT: usize = 5000;
 
@@ -117,6 +119,16 @@ impl Plane {
             done = work => done,
             failed = heartbeats => failed,
         }
+    }
+
+    /// Of the whole process, once it has been idle for a while.
+    pub async fn resident_bytes(&self) -> Result<u64> {
+        self.beside_heartbeats(tokio::time::sleep(IDLE_TIME).map(Ok)).await?;
+        let status = std::fs::read_to_string("/proc/self/status")?;
+        let kib = status
+            .lines()
+            .find_map(|line| line.strip_prefix("VmRSS:")?.trim_end_matches("kB").trim().parse::<u64>().ok());
+        Ok(kib.expect("Linux reports it") * 1024)
     }
 
     /// Until the control plane says that every block has its replicas.

@@ -26,6 +26,15 @@ pub fn release_idle() {
     shrink_to(0);
 }
 
+/// Gives the heap's free pages back to the kernel. glibc keeps those that lie between pages in use.
+pub fn trim_heap() {
+    // SAFETY: it changes no memory that is in use.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
+
 fn shrink_to(bytes: usize) {
     for idle in IDLE.iter().rev() {
         while mapped_bytes() > bytes && idle.pop().is_some() {}

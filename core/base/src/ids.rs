@@ -12,9 +12,13 @@ pub struct Token(pub u64);
 impl Token {
     const COUNTER_BITS: u32 = 48;
 
-    /// The token just below the first that `incarnation` grants.
-    pub fn floor(incarnation: u16) -> Self {
-        Self(u64::from(incarnation) << Self::COUNTER_BITS)
+    /// An incarnation's first token has the count 1.
+    pub fn new(incarnation: u16, count: u64) -> Self {
+        Self(u64::from(incarnation) << Self::COUNTER_BITS | count)
+    }
+
+    pub fn count(self) -> u64 {
+        self.0 & ((1 << Self::COUNTER_BITS) - 1)
     }
 
     pub fn incarnation(self) -> u16 {
@@ -24,7 +28,7 @@ impl Token {
 
 impl fmt::Display for Token {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "{}.{}", self.incarnation(), self.0 - Self::floor(self.incarnation()).0)
+        write!(f, "{}.{}", self.incarnation(), self.count())
     }
 }
 

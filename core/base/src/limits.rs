@@ -20,6 +20,8 @@ pub const BLOCK_BYTES_MIN: u64 = 64 * KIB as u64;
 pub const BLOCK_BYTES_MAX: u64 = GIB as u64;
 /// A block of one packet travels inside its request, and needs no stream.
 pub const SMALL_BLOCK_BYTES_MAX: usize = crate::packet::DATA_BYTES;
+/// How many small blocks the control plane names at once.
+pub const LOT_BLOCKS: u32 = 512;
 pub const REPLICAS_DEFAULT: u8 = 3;
 pub const REPLICAS_MAX: u8 = 16;
 

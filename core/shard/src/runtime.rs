@@ -61,7 +61,9 @@ impl Runtime for Local {
 
     async fn sleep(duration: Duration) {
         match Backend::current() {
-            Backend::Uring => glommio::timer::sleep(duration).await,
+            // glommio adds a timer each time that one is polled, and scans them all on every turn of its loop.
+            // In a task of its own, it is polled twice.
+            Backend::Uring => glommio::spawn_local(glommio::timer::sleep(duration)).await,
             Backend::Portable => Tokio::sleep(duration).await,
         }
     }

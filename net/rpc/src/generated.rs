@@ -6,14 +6,15 @@ extern crate alloc;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_ACCESS: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_ACCESS: u8 = 3;
+pub const ENUM_MAX_ACCESS: u8 = 4;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_ACCESS: [Access; 4] = [
+pub const ENUM_VALUES_ACCESS: [Access; 5] = [
   Access::ReadBlock,
   Access::WriteBlock,
   Access::Shuffle,
   Access::CopyBlock,
+  Access::WriteLot,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -25,14 +26,16 @@ impl Access {
   pub const WriteBlock: Self = Self(1);
   pub const Shuffle: Self = Self(2);
   pub const CopyBlock: Self = Self(3);
+  pub const WriteLot: Self = Self(4);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_MAX: u8 = 4;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::ReadBlock,
     Self::WriteBlock,
     Self::Shuffle,
     Self::CopyBlock,
+    Self::WriteLot,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -41,6 +44,7 @@ impl Access {
       Self::WriteBlock => Some("WriteBlock"),
       Self::Shuffle => Some("Shuffle"),
       Self::CopyBlock => Some("CopyBlock"),
+      Self::WriteLot => Some("WriteLot"),
       _ => None,
     }
   }
@@ -406,7 +410,7 @@ pub const ENUM_VALUES_REQUEST: [Request; 61] = [
   Request::OpenBlock,
   Request::WritePackets,
   Request::SyncBlock,
-  Request::StoreBlock,
+  Request::StoreBlocks,
   Request::ReadPackets,
   Request::VerifyBlock,
   Request::GrantShuffle,
@@ -474,7 +478,7 @@ impl Request {
   pub const OpenBlock: Self = Self(37);
   pub const WritePackets: Self = Self(38);
   pub const SyncBlock: Self = Self(39);
-  pub const StoreBlock: Self = Self(40);
+  pub const StoreBlocks: Self = Self(40);
   pub const ReadPackets: Self = Self(41);
   pub const VerifyBlock: Self = Self(42);
   pub const GrantShuffle: Self = Self(43);
@@ -539,7 +543,7 @@ impl Request {
     Self::OpenBlock,
     Self::WritePackets,
     Self::SyncBlock,
-    Self::StoreBlock,
+    Self::StoreBlocks,
     Self::ReadPackets,
     Self::VerifyBlock,
     Self::GrantShuffle,
@@ -604,7 +608,7 @@ impl Request {
       Self::OpenBlock => Some("OpenBlock"),
       Self::WritePackets => Some("WritePackets"),
       Self::SyncBlock => Some("SyncBlock"),
-      Self::StoreBlock => Some("StoreBlock"),
+      Self::StoreBlocks => Some("StoreBlocks"),
       Self::ReadPackets => Some("ReadPackets"),
       Self::VerifyBlock => Some("VerifyBlock"),
       Self::GrantShuffle => Some("GrantShuffle"),
@@ -724,7 +728,7 @@ pub enum RequestT {
   OpenBlock(alloc::boxed::Box<OpenBlockT>),
   WritePackets(alloc::boxed::Box<WritePacketsT>),
   SyncBlock(alloc::boxed::Box<SyncBlockT>),
-  StoreBlock(alloc::boxed::Box<StoreBlockT>),
+  StoreBlocks(alloc::boxed::Box<StoreBlocksT>),
   ReadPackets(alloc::boxed::Box<ReadPacketsT>),
   VerifyBlock(alloc::boxed::Box<VerifyBlockT>),
   GrantShuffle(alloc::boxed::Box<GrantShuffleT>),
@@ -794,7 +798,7 @@ impl RequestT {
       Self::OpenBlock(_) => Request::OpenBlock,
       Self::WritePackets(_) => Request::WritePackets,
       Self::SyncBlock(_) => Request::SyncBlock,
-      Self::StoreBlock(_) => Request::StoreBlock,
+      Self::StoreBlocks(_) => Request::StoreBlocks,
       Self::ReadPackets(_) => Request::ReadPackets,
       Self::VerifyBlock(_) => Request::VerifyBlock,
       Self::GrantShuffle(_) => Request::GrantShuffle,
@@ -859,7 +863,7 @@ impl RequestT {
       Self::OpenBlock(v) => Some(v.pack(fbb).as_union_value()),
       Self::WritePackets(v) => Some(v.pack(fbb).as_union_value()),
       Self::SyncBlock(v) => Some(v.pack(fbb).as_union_value()),
-      Self::StoreBlock(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StoreBlocks(v) => Some(v.pack(fbb).as_union_value()),
       Self::ReadPackets(v) => Some(v.pack(fbb).as_union_value()),
       Self::VerifyBlock(v) => Some(v.pack(fbb).as_union_value()),
       Self::GrantShuffle(v) => Some(v.pack(fbb).as_union_value()),
@@ -1701,11 +1705,11 @@ impl RequestT {
   pub fn as_sync_block_mut(&mut self) -> Option<&mut SyncBlockT> {
     if let Self::SyncBlock(v) = self { Some(v.as_mut()) } else { None }
   }
-  /// If the union variant matches, return the owned StoreBlockT, setting the union to NONE.
-  pub fn take_store_block(&mut self) -> Option<alloc::boxed::Box<StoreBlockT>> {
-    if let Self::StoreBlock(_) = self {
+  /// If the union variant matches, return the owned StoreBlocksT, setting the union to NONE.
+  pub fn take_store_blocks(&mut self) -> Option<alloc::boxed::Box<StoreBlocksT>> {
+    if let Self::StoreBlocks(_) = self {
       let v = ::core::mem::replace(self, Self::NONE);
-      if let Self::StoreBlock(w) = v {
+      if let Self::StoreBlocks(w) = v {
         Some(w)
       } else {
         unreachable!()
@@ -1714,13 +1718,13 @@ impl RequestT {
       None
     }
   }
-  /// If the union variant matches, return a reference to the StoreBlockT.
-  pub fn as_store_block(&self) -> Option<&StoreBlockT> {
-    if let Self::StoreBlock(v) = self { Some(v.as_ref()) } else { None }
+  /// If the union variant matches, return a reference to the StoreBlocksT.
+  pub fn as_store_blocks(&self) -> Option<&StoreBlocksT> {
+    if let Self::StoreBlocks(v) = self { Some(v.as_ref()) } else { None }
   }
-  /// If the union variant matches, return a mutable reference to the StoreBlockT.
-  pub fn as_store_block_mut(&mut self) -> Option<&mut StoreBlockT> {
-    if let Self::StoreBlock(v) = self { Some(v.as_mut()) } else { None }
+  /// If the union variant matches, return a mutable reference to the StoreBlocksT.
+  pub fn as_store_blocks_mut(&mut self) -> Option<&mut StoreBlocksT> {
+    if let Self::StoreBlocks(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned ReadPacketsT, setting the union to NONE.
   pub fn take_read_packets(&mut self) -> Option<alloc::boxed::Box<ReadPacketsT>> {
@@ -15951,6 +15955,7 @@ impl<'a> AllocateBlock<'a> {
   pub const VT_ELSEWHERE: ::flatbuffers::VOffsetT = 10;
   pub const VT_AVOID: ::flatbuffers::VOffsetT = 12;
   pub const VT_CHECK: ::flatbuffers::VOffsetT = 14;
+  pub const VT_IS_LOT: ::flatbuffers::VOffsetT = 16;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -15966,6 +15971,7 @@ impl<'a> AllocateBlock<'a> {
     builder.add_owner(args.owner);
     if let Some(x) = args.check { builder.add_check(x); }
     if let Some(x) = args.avoid { builder.add_avoid(x); }
+    builder.add_is_lot(args.is_lot);
     builder.add_elsewhere(args.elsewhere);
     builder.add_replicas(args.replicas);
     builder.finish()
@@ -15983,6 +15989,7 @@ impl<'a> AllocateBlock<'a> {
     let check = self.check().map(|x| {
       alloc::boxed::Box::new(x.unpack())
     });
+    let is_lot = self.is_lot();
     AllocateBlockT {
       owner,
       replicas,
@@ -15990,6 +15997,7 @@ impl<'a> AllocateBlock<'a> {
       elsewhere,
       avoid,
       check,
+      is_lot,
     }
   }
 
@@ -16035,6 +16043,14 @@ impl<'a> AllocateBlock<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<CheckDestination>>(AllocateBlock::VT_CHECK, None)}
   }
+  /// Names a lot of small blocks instead: the one in the reply and those after it, with one chain and one grant.
+  #[inline]
+  pub fn is_lot(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(AllocateBlock::VT_IS_LOT, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for AllocateBlock<'_> {
@@ -16049,6 +16065,7 @@ impl ::flatbuffers::Verifiable for AllocateBlock<'_> {
      .visit_field::<bool>("elsewhere", Self::VT_ELSEWHERE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("avoid", Self::VT_AVOID, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<CheckDestination>>("check", Self::VT_CHECK, false)?
+     .visit_field::<bool>("is_lot", Self::VT_IS_LOT, false)?
      .finish();
     Ok(())
   }
@@ -16060,6 +16077,7 @@ pub struct AllocateBlockArgs<'a> {
     pub elsewhere: bool,
     pub avoid: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub check: Option<::flatbuffers::WIPOffset<CheckDestination<'a>>>,
+    pub is_lot: bool,
 }
 impl<'a> Default for AllocateBlockArgs<'a> {
   #[inline]
@@ -16071,6 +16089,7 @@ impl<'a> Default for AllocateBlockArgs<'a> {
       elsewhere: false,
       avoid: None, // required field
       check: None,
+      is_lot: false,
     }
   }
 }
@@ -16105,6 +16124,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AllocateBlockBuilder<'a, 'b, 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<CheckDestination>>(AllocateBlock::VT_CHECK, check);
   }
   #[inline]
+  pub fn add_is_lot(&mut self, is_lot: bool) {
+    self.fbb_.push_slot::<bool>(AllocateBlock::VT_IS_LOT, is_lot, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> AllocateBlockBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     AllocateBlockBuilder {
@@ -16129,6 +16152,7 @@ impl ::core::fmt::Debug for AllocateBlock<'_> {
       ds.field("elsewhere", &self.elsewhere());
       ds.field("avoid", &self.avoid());
       ds.field("check", &self.check());
+      ds.field("is_lot", &self.is_lot());
       ds.finish()
   }
 }
@@ -16140,6 +16164,7 @@ pub struct AllocateBlockT {
   pub elsewhere: bool,
   pub avoid: alloc::vec::Vec<u64>,
   pub check: Option<alloc::boxed::Box<CheckDestinationT>>,
+  pub is_lot: bool,
 }
 impl Default for AllocateBlockT {
   fn default() -> Self {
@@ -16150,6 +16175,7 @@ impl Default for AllocateBlockT {
       elsewhere: false,
       avoid: Default::default(),
       check: None,
+      is_lot: false,
     }
   }
 }
@@ -16169,6 +16195,7 @@ impl AllocateBlockT {
     let check = self.check.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let is_lot = self.is_lot;
     AllocateBlock::create(_fbb, &AllocateBlockArgs{
       owner,
       replicas,
@@ -16176,6 +16203,7 @@ impl AllocateBlockT {
       elsewhere,
       avoid,
       check,
+      is_lot,
     })
   }
 }
@@ -16920,44 +16948,43 @@ impl SyncBlockT {
     })
   }
 }
-pub enum StoreBlockOffset {}
+pub enum SmallBlockOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Opens, writes and syncs a block of one packet.
-pub struct StoreBlock<'a> {
+pub struct SmallBlock<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for StoreBlock<'a> {
-  type Inner = StoreBlock<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for SmallBlock<'a> {
+  type Inner = SmallBlock<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> StoreBlock<'a> {
+impl<'a> SmallBlock<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_PACKET: ::flatbuffers::VOffsetT = 6;
-  pub const VT_DOWNSTREAM: ::flatbuffers::VOffsetT = 8;
+  pub const VT_GRANT: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    StoreBlock { _tab: table }
+    SmallBlock { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args StoreBlockArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<StoreBlock<'bldr>> {
-    let mut builder = StoreBlockBuilder::new(_fbb);
-    if let Some(x) = args.downstream { builder.add_downstream(x); }
+    args: &'args SmallBlockArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SmallBlock<'bldr>> {
+    let mut builder = SmallBlockBuilder::new(_fbb);
+    if let Some(x) = args.grant { builder.add_grant(x); }
     if let Some(x) = args.packet { builder.add_packet(x); }
     if let Some(x) = args.name { builder.add_name(x); }
     builder.finish()
   }
 
-  pub fn unpack(&self) -> StoreBlockT {
+  pub fn unpack(&self) -> SmallBlockT {
     let name = {
       let x = self.name();
       x.unpack()
@@ -16966,14 +16993,14 @@ impl<'a> StoreBlock<'a> {
       let x = self.packet();
       x.into_iter().collect()
     };
-    let downstream = {
-      let x = self.downstream();
-      x.iter().map(|t| t.unpack()).collect()
+    let grant = {
+      let x = self.grant();
+      alloc::boxed::Box::new(x.unpack())
     };
-    StoreBlockT {
+    SmallBlockT {
       name,
       packet,
-      downstream,
+      grant,
     }
   }
 
@@ -16982,25 +17009,25 @@ impl<'a> StoreBlock<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<BlockName>(StoreBlock::VT_NAME, None).unwrap()}
+    unsafe { self._tab.get::<BlockName>(SmallBlock::VT_NAME, None).unwrap()}
   }
   #[inline]
   pub fn packet(&self) -> ::flatbuffers::Vector<'a, u8> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(StoreBlock::VT_PACKET, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(SmallBlock::VT_PACKET, None).unwrap()}
   }
   #[inline]
-  pub fn downstream(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>> {
+  pub fn grant(&self) -> Grant<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place>>>>(StoreBlock::VT_DOWNSTREAM, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Grant>>(SmallBlock::VT_GRANT, None).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for StoreBlock<'_> {
+impl ::flatbuffers::Verifiable for SmallBlock<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -17008,104 +17035,266 @@ impl ::flatbuffers::Verifiable for StoreBlock<'_> {
     v.visit_table(pos)?
      .visit_field::<BlockName>("name", Self::VT_NAME, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("packet", Self::VT_PACKET, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Place>>>>("downstream", Self::VT_DOWNSTREAM, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Grant>>("grant", Self::VT_GRANT, true)?
      .finish();
     Ok(())
   }
 }
-pub struct StoreBlockArgs<'a> {
+pub struct SmallBlockArgs<'a> {
     pub name: Option<&'a BlockName>,
     pub packet: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
-    pub downstream: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>>>>,
+    pub grant: Option<::flatbuffers::WIPOffset<Grant<'a>>>,
 }
-impl<'a> Default for StoreBlockArgs<'a> {
+impl<'a> Default for SmallBlockArgs<'a> {
   #[inline]
   fn default() -> Self {
-    StoreBlockArgs {
+    SmallBlockArgs {
       name: None, // required field
       packet: None, // required field
-      downstream: None, // required field
+      grant: None, // required field
     }
   }
 }
 
-pub struct StoreBlockBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct SmallBlockBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StoreBlockBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SmallBlockBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_name(&mut self, name: &BlockName) {
-    self.fbb_.push_slot_always::<&BlockName>(StoreBlock::VT_NAME, name);
+    self.fbb_.push_slot_always::<&BlockName>(SmallBlock::VT_NAME, name);
   }
   #[inline]
   pub fn add_packet(&mut self, packet: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StoreBlock::VT_PACKET, packet);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SmallBlock::VT_PACKET, packet);
   }
   #[inline]
-  pub fn add_downstream(&mut self, downstream: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Place<'b >>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StoreBlock::VT_DOWNSTREAM, downstream);
+  pub fn add_grant(&mut self, grant: ::flatbuffers::WIPOffset<Grant<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Grant>>(SmallBlock::VT_GRANT, grant);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StoreBlockBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SmallBlockBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    StoreBlockBuilder {
+    SmallBlockBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<StoreBlock<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SmallBlock<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, StoreBlock::VT_NAME,"name");
-    self.fbb_.required(o, StoreBlock::VT_PACKET,"packet");
-    self.fbb_.required(o, StoreBlock::VT_DOWNSTREAM,"downstream");
+    self.fbb_.required(o, SmallBlock::VT_NAME,"name");
+    self.fbb_.required(o, SmallBlock::VT_PACKET,"packet");
+    self.fbb_.required(o, SmallBlock::VT_GRANT,"grant");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for StoreBlock<'_> {
+impl ::core::fmt::Debug for SmallBlock<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("StoreBlock");
+    let mut ds = f.debug_struct("SmallBlock");
       ds.field("name", &self.name());
       ds.field("packet", &self.packet());
-      ds.field("downstream", &self.downstream());
+      ds.field("grant", &self.grant());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct StoreBlockT {
+pub struct SmallBlockT {
   pub name: BlockNameT,
   pub packet: alloc::vec::Vec<u8>,
-  pub downstream: alloc::vec::Vec<PlaceT>,
+  pub grant: alloc::boxed::Box<GrantT>,
 }
-impl Default for StoreBlockT {
+impl Default for SmallBlockT {
   fn default() -> Self {
     Self {
       name: Default::default(),
       packet: Default::default(),
-      downstream: Default::default(),
+      grant: Default::default(),
     }
   }
 }
-impl StoreBlockT {
+impl SmallBlockT {
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
-  ) -> ::flatbuffers::WIPOffset<StoreBlock<'b>> {
+  ) -> ::flatbuffers::WIPOffset<SmallBlock<'b>> {
     let name_tmp = Some(self.name.pack());
     let name = name_tmp.as_ref();
     let packet = Some({
       let x = &self.packet;
       _fbb.create_vector(x)
     });
+    let grant = Some({
+      let x = &self.grant;
+      x.pack(_fbb)
+    });
+    SmallBlock::create(_fbb, &SmallBlockArgs{
+      name,
+      packet,
+      grant,
+    })
+  }
+}
+pub enum StoreBlocksOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Writes and syncs blocks of one packet each. Those that wait for the same chain go down it together.
+pub struct StoreBlocks<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StoreBlocks<'a> {
+  type Inner = StoreBlocks<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StoreBlocks<'a> {
+  pub const VT_BLOCKS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DOWNSTREAM: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StoreBlocks { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StoreBlocksArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StoreBlocks<'bldr>> {
+    let mut builder = StoreBlocksBuilder::new(_fbb);
+    if let Some(x) = args.downstream { builder.add_downstream(x); }
+    if let Some(x) = args.blocks { builder.add_blocks(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StoreBlocksT {
+    let blocks = {
+      let x = self.blocks();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let downstream = {
+      let x = self.downstream();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    StoreBlocksT {
+      blocks,
+      downstream,
+    }
+  }
+
+  #[inline]
+  pub fn blocks(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SmallBlock<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SmallBlock>>>>(StoreBlocks::VT_BLOCKS, None).unwrap()}
+  }
+  #[inline]
+  pub fn downstream(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place>>>>(StoreBlocks::VT_DOWNSTREAM, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StoreBlocks<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<SmallBlock>>>>("blocks", Self::VT_BLOCKS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Place>>>>("downstream", Self::VT_DOWNSTREAM, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StoreBlocksArgs<'a> {
+    pub blocks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<SmallBlock<'a>>>>>,
+    pub downstream: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>>>>,
+}
+impl<'a> Default for StoreBlocksArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StoreBlocksArgs {
+      blocks: None, // required field
+      downstream: None, // required field
+    }
+  }
+}
+
+pub struct StoreBlocksBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StoreBlocksBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_blocks(&mut self, blocks: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<SmallBlock<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StoreBlocks::VT_BLOCKS, blocks);
+  }
+  #[inline]
+  pub fn add_downstream(&mut self, downstream: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Place<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StoreBlocks::VT_DOWNSTREAM, downstream);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StoreBlocksBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StoreBlocksBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StoreBlocks<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StoreBlocks::VT_BLOCKS,"blocks");
+    self.fbb_.required(o, StoreBlocks::VT_DOWNSTREAM,"downstream");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StoreBlocks<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StoreBlocks");
+      ds.field("blocks", &self.blocks());
+      ds.field("downstream", &self.downstream());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StoreBlocksT {
+  pub blocks: alloc::vec::Vec<SmallBlockT>,
+  pub downstream: alloc::vec::Vec<PlaceT>,
+}
+impl Default for StoreBlocksT {
+  fn default() -> Self {
+    Self {
+      blocks: Default::default(),
+      downstream: Default::default(),
+    }
+  }
+}
+impl StoreBlocksT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StoreBlocks<'b>> {
+    let blocks = Some({
+      let x = &self.blocks;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     let downstream = Some({
       let x = &self.downstream;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
-    StoreBlock::create(_fbb, &StoreBlockArgs{
-      name,
-      packet,
+    StoreBlocks::create(_fbb, &StoreBlocksArgs{
+      blocks,
       downstream,
     })
   }
@@ -23269,9 +23458,9 @@ impl<'a> RequestEnvelope<'a> {
             .expect("Invalid union table, expected `Request::SyncBlock`.")
             .unpack()
       )),
-      Request::StoreBlock => RequestT::StoreBlock(alloc::boxed::Box::new(
-        self.request_as_store_block()
-            .expect("Invalid union table, expected `Request::StoreBlock`.")
+      Request::StoreBlocks => RequestT::StoreBlocks(alloc::boxed::Box::new(
+        self.request_as_store_blocks()
+            .expect("Invalid union table, expected `Request::StoreBlocks`.")
             .unpack()
       )),
       Request::ReadPackets => RequestT::ReadPackets(alloc::boxed::Box::new(
@@ -24060,13 +24249,13 @@ impl<'a> RequestEnvelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn request_as_store_block(&self) -> Option<StoreBlock<'a>> {
-    if self.request_type() == Request::StoreBlock {
+  pub fn request_as_store_blocks(&self) -> Option<StoreBlocks<'a>> {
+    if self.request_type() == Request::StoreBlocks {
       self.request().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { StoreBlock::init_from_table(t) }
+       unsafe { StoreBlocks::init_from_table(t) }
      })
     } else {
       None
@@ -24422,7 +24611,7 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
           Request::OpenBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<OpenBlock>>("Request::OpenBlock", pos),
           Request::WritePackets => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WritePackets>>("Request::WritePackets", pos),
           Request::SyncBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SyncBlock>>("Request::SyncBlock", pos),
-          Request::StoreBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StoreBlock>>("Request::StoreBlock", pos),
+          Request::StoreBlocks => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StoreBlocks>>("Request::StoreBlocks", pos),
           Request::ReadPackets => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadPackets>>("Request::ReadPackets", pos),
           Request::VerifyBlock => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<VerifyBlock>>("Request::VerifyBlock", pos),
           Request::GrantShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GrantShuffle>>("Request::GrantShuffle", pos),
@@ -24819,8 +25008,8 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Request::StoreBlock => {
-          if let Some(x) = self.request_as_store_block() {
+        Request::StoreBlocks => {
+          if let Some(x) = self.request_as_store_blocks() {
             ds.field("request", &x)
           } else {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")

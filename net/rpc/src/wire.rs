@@ -3,7 +3,7 @@
 use crate::generated;
 use flatbuffers::{FlatBufferBuilder, VerifierOptions};
 use shardmill_base::batch::Totals;
-use shardmill_base::limits::MESSAGE_BYTES_MAX;
+use shardmill_base::limits::{LOT_BLOCKS, MESSAGE_BYTES_MAX};
 use shardmill_base::{BlockId, Error, ErrorKind, NodeId, Result, Token};
 use std::time::{SystemTime, UNIX_EPOCH};
 
@@ -55,6 +55,7 @@ macro_rules! replies {
 owned! {
     Request, Reply, RequestEnvelope, RequestId, Origin, Failure, BlockName, Place, Disk, Node, Replica, DiskHealth,
     CopyOutcome, Deletion, Copy, DiskStatus, NodeStatus, MemberStatus, Layout, Trashed, Destination, Part,
+    SmallBlock,
     Shuffle, ShuffleName, MapAttempt, Tally, PartitionTally, Cursor, Split, Stage, Plan, StageProgress, Broadcast, Task
 }
 
@@ -103,7 +104,7 @@ requests! {
     OpenBlock => Done,
     WritePackets => Done,
     SyncBlock => Done,
-    StoreBlock => Done,
+    StoreBlocks => Done,
     ReadPackets => Done,
     VerifyBlock => Done,
     GrantShuffle => Grant,
@@ -186,6 +187,13 @@ impl Node {
     /// One task's memory here, for a job that may use `job_memory` on each node. Zero sets no limit.
     pub fn task_memory_within(&self, job_memory: u64) -> u64 {
         if job_memory == 0 { self.task_memory } else { self.task_memory.min(job_memory / u64::from(self.slots.max(1))) }
+    }
+}
+
+impl BlockName {
+    /// The first of the lot that it would be in. A lot's grant names that one.
+    pub fn lot(self) -> Self {
+        Self { serial: self.serial - self.serial % u64::from(LOT_BLOCKS), ..self }
     }
 }
 

@@ -15,9 +15,18 @@ const TICK: Duration = Duration::from_millis(100);
 const HEALING_PAUSE: Duration = Duration::from_millis(1);
 /// Members start one after another, so nothing is said of a missing one for this long.
 const FOUNDING_PATIENCE: Duration = Duration::from_secs(3);
+const TRIM_INTERVAL: Duration = Duration::from_secs(10);
 const SNAPSHOT_RETRY: Duration = Duration::from_secs(10);
 /// A reign can name 2³² blocks, and a new one begins well before that.
 const BLOCKS_PER_REIGN: u32 = 1 << 31;
+
+/// A snapshot or a large report leaves much free memory among the tables' pages.
+async fn trim_heap() -> Error {
+    loop {
+        sleep(TRIM_INTERVAL).await;
+        let _ = tokio::task::spawn_blocking(shardmill_base::buffer::trim_heap).await;
+    }
+}
 
 impl ControlPlane {
     /// Returns only if the member can no longer write its log.
@@ -27,6 +36,7 @@ impl ControlPlane {
             never = self.heal() => never,
             never = self.tidy() => never,
             never = self.take_snapshots() => never,
+            never = trim_heap() => never,
         }
     }
 

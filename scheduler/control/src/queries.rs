@@ -2,6 +2,7 @@
 
 use crate::soft_state::SoftState;
 use crate::state::{Lineage, State};
+use shardmill_base::limits::LOT_BLOCKS;
 use shardmill_base::{BlockId, ErrorKind, NodeId, Result, Token};
 use shardmill_namespace::placement::{self, Origin, Wish};
 use shardmill_namespace::{Catalog, Fate, Hold, Inode, Replica, TreePath};
@@ -14,6 +15,8 @@ const ENTRIES_PER_PAGE: usize = 1000;
 const BLOCKS_PER_PAGE: usize = 5000;
 /// The most shards that a reader is told to try, while their nodes have yet to say what they hold.
 const GUESSES_MAX: usize = 200;
+/// The lots of one machine's clients go to one chain for this long, so that their blocks share its syncs.
+const LOT_CHAIN_LIFE: Duration = Duration::from_secs(10);
 /// A reader whose grant has expired asks for a new one.
 const BLOCK_GRANT_LIFE: Duration = Duration::from_secs(60 * 60);
 /// A shuffle's grant must outlast the job.
@@ -185,18 +188,23 @@ impl Query<'_> {
     }
 
     fn allocate(&mut self, allocate: &wire::AllocateBlock) -> Result<wire::Block> {
-        let wire::AllocateBlock { owner, replicas, bytes, elsewhere, .. } = *allocate;
+        let wire::AllocateBlock { owner, replicas, bytes, elsewhere, is_lot, .. } = *allocate;
         self.state.leases.check(Token(owner))?;
         allocate.check.iter().try_for_each(|it| self.state.check_destination(&it.destination, it.bytes).map(drop))?;
-        let avoid = allocate.avoid.iter().copied().map(NodeId).collect();
-        let wish = Wish { replicas: replicas.max(1).into(), bytes, origin: self.origin, elsewhere, avoid };
-        let chain = placement::choose_chain(self.soft.healer.sites(), &wish, &mut fastrand::Rng::new())?;
+        let (avoid, origin) = (allocate.avoid.iter().copied().map(NodeId).collect(), self.origin);
+        let wish = Wish { replicas: replicas.max(1).into(), bytes, origin, elsewhere, avoid, ignores_load: is_lot };
+        let period = wire::unix_ms() / LOT_CHAIN_LIFE.as_millis() as u64;
+        let mut random =
+            if is_lot { fastrand::Rng::with_seed(origin.host ^ origin.node.0 ^ period) } else { fastrand::Rng::new() };
+        let chain = placement::choose_chain(self.soft.healer.sites(), &wish, &mut random)?;
         self.soft.healer.writes(Token(owner), replicas);
-        self.soft.blocks_named += 1;
-        let (count, sites) = (self.soft.blocks_named, self.soft.healer.sites());
-        let name = wire::BlockName { owner, serial: Lineage::serial(self.soft.reign.expect("it has begun"), count) };
-        let place = |node| self.soft.place(node, (count % u32::from(sites[&node].shards.max(1))) as u16);
-        let grant = Some(self.secret.grant(Access::WriteBlock, name, BLOCK_GRANT_LIFE));
+        let (count, access) = if is_lot { (LOT_BLOCKS, Access::WriteLot) } else { (1, Access::WriteBlock) };
+        let first = self.soft.blocks_named.next_multiple_of(count);
+        self.soft.blocks_named = first + count;
+        let name = wire::BlockName { owner, serial: Lineage::serial(self.soft.reign.expect("it has begun"), first) };
+        let (turn, sites) = (if is_lot { random.u32(..) } else { first }, self.soft.healer.sites());
+        let place = |node| self.soft.place(node, (turn % u32::from(sites[&node].shards.max(1))) as u16);
+        let grant = Some(self.secret.grant(access, name, BLOCK_GRANT_LIFE));
         Ok(wire::Block { name, places: chain.into_iter().map(place).collect(), grant, ..<_>::default() })
     }
 

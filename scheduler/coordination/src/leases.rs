@@ -28,7 +28,7 @@ pub struct Leases {
 
 impl Leases {
     pub fn new(incarnation: u16) -> Self {
-        Self { last: Token::floor(incarnation), ..Self::default() }
+        Self { last: Token::new(incarnation, 0), ..Self::default() }
     }
 
     fn insert(&mut self, life: Life, name: Option<&str>) -> Token {

@@ -20,12 +20,10 @@ pub struct Chain {
     deadline: Duration,
 }
 
-/// A new block, and the word that lets it be written to `places`, which must not be empty.
+/// The way to a chain's replicas. `places` must not be empty.
 #[derive(Clone, Copy)]
 pub struct Route<'a> {
     pub network: &'a Network,
-    pub name: wire::BlockName,
-    pub grant: Option<&'a wire::Grant>,
     pub places: &'a [wire::Place],
 }
 
@@ -34,25 +32,23 @@ impl Route<'_> {
         DEADLINE_BASE + DEADLINE_PER_HOP * self.places.len() as u32
     }
 
-    async fn call<R: IsRequest>(&self, request: impl FnOnce(Vec<wire::Place>) -> R) -> Result<Answer<R::Reply>> {
-        let (first, downstream) = self.places.split_first().expect("a chain has a replica");
-        let call = Call::from(request(downstream.to_vec())).grant(self.grant.cloned().map(Box::new));
-        let answer = self.network.shard(first).exchange(call.deadline(self.deadline())).await;
-        answer.map_err(|error| error.blame(NodeId(first.node)))
+    async fn call<R: IsRequest>(&self, call: Call<R>) -> Result<Answer<R::Reply>> {
+        let answer = self.network.shard(&self.places[0]).exchange(call.deadline(self.deadline())).await;
+        answer.map_err(|error| error.blame(NodeId(self.places[0].node)))
     }
 
-    /// Opens a block of at most `capacity` bytes. A copy yields to clients, and may take a bad replica's place.
-    pub async fn open(&self, capacity: u64, is_copy: bool) -> Result<Chain> {
-        let opened = self.call(|downstream| wire::OpenBlock { name: self.name, capacity, downstream, is_copy }).await?;
-        let stream = opened.stream.ok_or_else(|| ErrorKind::Other.because("the reply opened no stream"))?;
+    /// Opens a block of at most `capacity` bytes. Under a grant to copy it yields to clients, and may replace a replica.
+    pub async fn open(&self, name: wire::BlockName, grant: Option<&wire::Grant>, capacity: u64) -> Result<Chain> {
+        let is_copy = grant.is_some_and(|grant| grant.access == wire::Access::CopyBlock);
+        let open = Call::from(wire::OpenBlock { name, capacity, downstream: self.places[1..].to_vec(), is_copy });
+        let stream = self.call(open.grant(grant.cloned().map(Box::new))).await?.stream;
+        let stream = stream.ok_or_else(|| ErrorKind::Other.because("the reply opened no stream"))?;
         Ok(Chain { stream, first: NodeId(self.places[0].node), deadline: self.deadline() })
     }
 
-    /// Writes a block of one packet, and ends when every replica has synced it.
-    pub async fn store(&self, packet: &[u8]) -> Result<()> {
-        self.call(|downstream| wire::StoreBlock { name: self.name, packet: packet.to_vec(), downstream })
-            .await
-            .map(drop)
+    /// Writes blocks of one packet each, and ends when every replica has synced them.
+    pub async fn store(&self, blocks: Vec<wire::SmallBlock>) -> Result<()> {
+        self.call(wire::StoreBlocks { blocks, downstream: self.places[1..].to_vec() }.into()).await.map(drop)
     }
 }
 

@@ -193,6 +193,7 @@ impl BlockSender {
                 elsewhere: *elsewhere,
                 avoid,
                 check,
+                is_lot: false,
             };
             let too_few_nodes = match client.control.call(request).await {
                 Err(error) if error.kind == ErrorKind::TooFewNodes => error,
@@ -248,19 +249,17 @@ impl BlockSender {
     /// Keeps `block` at a length that the whole chain has synced, and at which it may end.
     async fn send(&mut self, block: &mut wire::Block, capacity: u64) -> Result<()> {
         let (target, id, mut crc) = (self.target.clone(), BlockId::from(block.name), Hasher::new());
-        let route = Route {
-            network: target.client.control.network(),
-            name: block.name,
-            grant: block.grant.as_deref(),
-            places: &block.places,
-        };
+        let route = Route { network: target.client.control.network(), places: &block.places };
         let is_whole = |first: &mut Buffer| packet::data_length(first.len()) as u64 == capacity;
         if let Some(packet) = self.first.take_if(|first| is_whole(first) && capacity <= SMALL_BLOCK_BYTES_MAX as u64) {
-            route.store(&self.stamp(packet, id, 0, &mut crc).packets).await?;
+            let (packet, grant) =
+                (self.stamp(packet, id, 0, &mut crc).packets.to_vec(), block.grant.clone().unwrap_or_default());
+            route.store(vec![wire::SmallBlock { name: block.name, packet, grant }]).await?;
             self.seal(block, capacity, Alignment::None, &crc);
             return Ok(());
         }
-        let (chain, window) = (route.open(capacity, false).await?, target.options.window());
+        let (chain, window) =
+            (route.open(block.name, block.grant.as_deref(), capacity).await?, target.options.window());
         // Each gives the length that it proves synced.
         let mut acknowledgements = VecDeque::<BoxFuture<'static, Result<u64>>>::new();
         let (mut sent, mut sync_asked, mut synced, mut idle_left) = (0, 0, 0, IDLE_MAX);
@@ -297,7 +296,7 @@ impl BlockSender {
 }
 
 /// Ends when the control plane says that one of `nodes` should be given up.
-async fn weak_link(client: &Client, nodes: Vec<u64>) -> Error {
+pub(crate) async fn weak_link(client: &Client, nodes: Vec<u64>) -> Error {
     loop {
         tokio::time::sleep(CHAIN_CHECK_INTERVAL).await;
         if let Err(fault @ Error { node: Some(_), .. }) =

@@ -1,7 +1,7 @@
 //! The handle to a cluster's files, and the changes to the namespace. Each change is atomic.
 
 use crate::nodes::Nodes;
-use crate::{FileReader, file_writer::SharedLease};
+use crate::{FileReader, small_files::SmallFiles};
 use shardmill_base::Result;
 use shardmill_rpc::wire::{self, Entry, IsRequest};
 use shardmill_session::{ClusterFile, Control};
@@ -12,7 +12,7 @@ use std::sync::Arc;
 pub struct Client {
     pub(crate) control: Control,
     pub(crate) nodes: Arc<Nodes>,
-    pub(crate) small_files: Arc<SharedLease>,
+    pub(crate) small_files: Arc<SmallFiles>,
 }
 
 /// How [`Client::remove`] goes about it. By default it takes a file or an empty directory, into the trash.

@@ -1,22 +1,14 @@
 //! Writes whole files: under a lease, cut at their records if they have any, and named at the close.
 
-use crate::block_sender::{BlockSender, Target};
+use crate::block_sender::Target;
 use crate::{BlockWriter, Client, WriteOptions};
 use shardmill_base::limits::{KIB, SMALL_BLOCK_BYTES_MAX};
-use shardmill_base::{Alignment, ErrorKind, Result, packet};
+use shardmill_base::{Alignment, ErrorKind, Result};
 use shardmill_rpc::wire;
 use shardmill_session::Lease;
 use std::io::{self, BufRead, BufReader, Read};
-use std::sync::Arc;
-use std::time::Duration;
 
-/// What a failed or removed small file leaves is freed when its lease ends, so that is soon.
-const SHARED_LEASE_LIFE: Duration = Duration::from_secs(1);
 const RECORD_READ_BYTES: usize = 256 * KIB;
-
-/// The lease that small files share, so that each costs the control plane one entry and not two.
-#[derive(Default)]
-pub(crate) struct SharedLease(tokio::sync::Mutex<Option<Arc<Lease>>>);
 
 /// A file being written. It appears at [`Self::close`]; dropped before that, it leaves nothing.
 pub struct FileWriter {
@@ -58,35 +50,12 @@ impl Client {
 
     /// Writes and closes a file. It is the quickest way for a small one.
     pub async fn write(&self, path: &str, bytes: &[u8], options: WriteOptions) -> Result<()> {
-        if bytes.len() > SMALL_BLOCK_BYTES_MAX {
-            let mut file = self.create_sized(path, options, bytes.len() as u64).await?;
-            file.write(bytes).await?;
-            return file.close().await;
+        if bytes.len() <= SMALL_BLOCK_BYTES_MAX {
+            return self.write_small(path, bytes, options).await;
         }
-        let (destination, lease) = (options.check().map(|()| options.destination(path))?, self.shared_lease().await?);
-        let mut part = Box::<wire::Part>::default();
-        if !bytes.is_empty() {
-            let target =
-                Target { client: self.clone(), owner: lease.token(), options, destination: Some(destination.clone()) };
-            part.blocks = BlockSender::of_one(Arc::new(target), packet::lay_out(bytes)).run(bytes.len() as u64).await?;
-        }
-        self.control
-            .call(wire::CloseFile { lease: lease.token().0, keep_lease: true, destination, part })
-            .await
-            .map(drop)
-    }
-
-    async fn shared_lease(&self) -> Result<Arc<Lease>> {
-        let mut current = self.small_files.0.lock().await;
-        if current.is_none() {
-            *current = Some(Arc::new(self.control.lease(None).await?));
-            let shared = self.small_files.clone();
-            self.control.runtime().spawn(async move {
-                tokio::time::sleep(SHARED_LEASE_LIFE).await;
-                shared.0.lock().await.take();
-            });
-        }
-        Ok(current.clone().expect("just taken"))
+        let mut file = self.create_sized(path, options, bytes.len() as u64).await?;
+        file.write(bytes).await?;
+        file.close().await
     }
 }
 

@@ -25,6 +25,7 @@ pub mod local;
 mod nodes;
 mod reader;
 pub mod shuffle;
+mod small_files;
 mod writer;
 
 pub use check::{BlockCheck, Checker};

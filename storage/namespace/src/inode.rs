@@ -1,19 +1,63 @@
 //! Files and directories, as the tree stores them. Snapshots hold these layouts, so a change needs a migration.
 
 use serde::{Deserialize, Serialize};
-use shardmill_base::{Alignment, BlockId, packet};
+use shardmill_base::{Alignment, BlockId, Token, packet};
 
 #[derive(Clone, Copy, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(from = "StoredBlock", into = "StoredBlock")]
 pub struct FileBlock {
     pub id: BlockId,
     pub length: u32,
     pub crc: u32,
 }
 
+/// Small numbers take few bytes, and random ones are left as they are.
+#[derive(Serialize, Deserialize)]
+struct StoredBlock {
+    incarnation: u16,
+    lease: u64,
+    serial: [u8; 8],
+    length: u32,
+    crc: [u8; 4],
+}
+
+impl From<FileBlock> for StoredBlock {
+    fn from(FileBlock { id: BlockId { owner, serial }, length, crc }: FileBlock) -> Self {
+        Self {
+            incarnation: owner.incarnation(),
+            lease: owner.count(),
+            serial: serial.to_le_bytes(),
+            length,
+            crc: crc.to_le_bytes(),
+        }
+    }
+}
+
+impl From<StoredBlock> for FileBlock {
+    fn from(StoredBlock { incarnation, lease, serial, length, crc }: StoredBlock) -> Self {
+        let id = BlockId { owner: Token::new(incarnation, lease), serial: u64::from_le_bytes(serial) };
+        Self { id, length, crc: u32::from_le_bytes(crc) }
+    }
+}
+
+/// A block size is mostly a power of two, whose reversed bits are a small number.
+mod reversed {
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(number: &u32, serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_u32(number.reverse_bits())
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<u32, D::Error> {
+        u32::deserialize(deserializer).map(u32::reverse_bits)
+    }
+}
+
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 pub struct File {
     pub blocks: Vec<FileBlock>,
     pub replicas: u8,
+    #[serde(with = "reversed")]
     pub block_bytes: u32,
     pub alignment: Alignment,
     pub modified_unix_ms: u64,

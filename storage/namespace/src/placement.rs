@@ -20,6 +20,8 @@ pub struct Wish {
     /// The writer wants no replica on its own node.
     pub elsewhere: bool,
     pub avoid: Vec<NodeId>,
+    /// Load changes from moment to moment, so without it the same seed gives the same chain.
+    pub ignores_load: bool,
 }
 
 impl Origin {
@@ -54,7 +56,7 @@ pub(crate) fn choose_next(
     candidates.filter(|node| !chosen.contains(node)).min_by_key(|&node| {
         let site = &sites[&node];
         let in_wrong_rack = only_rack.is_some_and(|rack| (site.rack == *rack) != stay_in_rack);
-        let lot = balance::lot(site.free_bytes(), site.load + load(node), random);
+        let lot = balance::lot(site.free_bytes(), load(node), random);
         (site.free_bytes() < bytes, site.latency() > lag_limit, in_wrong_rack, lot)
     })
 }
@@ -75,11 +77,12 @@ pub fn choose_chain(sites: &Sites, wish: &Wish, random: &mut fastrand::Rng) -> R
     narrow(needed, &|node| sites[&node].latency() <= lag_limit);
     narrow(wish.replicas, &|node| !wish.elsewhere || !wish.origin.is_at(sites, node));
     let (size, mut chain) = ((wish.replicas, wish.bytes), Vec::new());
+    let load = |node| if wish.ignores_load { 0 } else { sites[&node].load };
     let is_near = |&node: &NodeId| wish.origin.is_at(sites, node) && sites[&node].free_bytes() >= wish.bytes;
     let near = usable.iter().copied().filter(|node| !wish.elsewhere && is_near(node));
-    chain.extend(choose_next(sites, near, &[], size, |_| 0, random));
+    chain.extend(choose_next(sites, near, &[], size, load, random));
     while chain.len() < wish.replicas.min(usable.len()) {
-        chain.extend(choose_next(sites, usable.iter().copied(), &chain, size, |_| 0, random));
+        chain.extend(choose_next(sites, usable.iter().copied(), &chain, size, load, random));
     }
     Ok(chain)
 }

@@ -5,6 +5,7 @@
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 use shardmill_base::{BlockId, Token};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{marker::PhantomData, sync::Arc};
 
 /// Only a page of one row may be larger.
@@ -29,20 +30,47 @@ pub(crate) struct Table<V> {
     rows: u64,
     #[serde(skip)]
     values: PhantomData<V>,
+    /// The page of the last search. Reports and sweeps go in order, so the next is mostly there too.
+    #[serde(skip)]
+    recent: AtomicUsize,
 }
 
-/// A key that sorts as the id does.
-pub(crate) fn block_key(block: BlockId) -> [u8; 16] {
-    (u128::from(block.owner.0) << 64 | u128::from(block.serial)).to_be_bytes()
+/// A key that sorts as the id does. The lease's count loses its leading zeros, and follows its own width.
+pub(crate) struct BlockKey([u8; 17], usize);
+
+impl std::ops::Deref for BlockKey {
+    type Target = [u8];
+
+    fn deref(&self) -> &[u8] {
+        &self.0[..self.1]
+    }
+}
+
+pub(crate) fn block_key(BlockId { owner, serial }: BlockId) -> BlockKey {
+    let mut key = BlockKey([0; 17], 0);
+    let mut push = |bytes: &[u8]| {
+        key.0[key.1..][..bytes.len()].copy_from_slice(bytes);
+        key.1 += bytes.len();
+    };
+    let width = 8 - owner.count().leading_zeros() as usize / 8;
+    push(&owner.incarnation().to_be_bytes());
+    push(&[width as u8]);
+    push(&owner.count().to_be_bytes()[8 - width..]);
+    push(&serial.to_be_bytes());
+    key
 }
 
 pub(crate) fn block_of_key(key: &[u8]) -> BlockId {
-    let number = u128::from_be_bytes(key.try_into().expect("the key is a block's"));
-    BlockId { owner: Token((number >> 64) as u64), serial: number as u64 }
+    let number = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte));
+    let (lease, serial) = key.split_at(key.len() - 8);
+    BlockId { owner: Token::new(number(&lease[..2]) as u16, number(&lease[3..])), serial: number(serial) }
 }
 
 fn split_row(row: &[u8]) -> (&[u8], &[u8]) {
-    postcard::take_from_bytes(row).expect("a row starts with its key")
+    match row {
+        [length @ ..128, rest @ ..] => rest.split_at(usize::from(*length)),
+        _ => postcard::take_from_bytes(row).expect("a row starts with its key"),
+    }
 }
 
 fn decode<V: DeserializeOwned>(value: &[u8]) -> V {
@@ -69,9 +97,10 @@ impl Page {
         if self.starts.capacity() == self.starts.len() {
             self.starts.reserve_exact(GROWTH_ROWS);
         }
-        let start = self.start(index);
+        let (start, end) = (self.start(index), self.bytes.len());
         self.bytes.extend_from_slice(row);
-        self.bytes[start..].rotate_right(row.len());
+        self.bytes.copy_within(start..end, start + row.len());
+        self.bytes[start..][..row.len()].copy_from_slice(row);
         self.starts[index..].iter_mut().for_each(|later| *later += row.len() as u16);
         self.starts.insert(index, start as u16);
     }
@@ -94,13 +123,13 @@ impl Page {
 
 impl<V> Default for Table<V> {
     fn default() -> Self {
-        Self { pages: Vec::new(), rows: 0, values: PhantomData }
+        Self { pages: Vec::new(), rows: 0, values: PhantomData, recent: AtomicUsize::new(0) }
     }
 }
 
 impl<V> Clone for Table<V> {
     fn clone(&self) -> Self {
-        Self { pages: self.pages.clone(), ..*self }
+        Self { pages: self.pages.clone(), rows: self.rows, ..Self::default() }
     }
 }
 
@@ -111,7 +140,11 @@ impl<V: Serialize + DeserializeOwned> Table<V> {
 
     /// The page that holds `key` or would, and the row's place in it.
     fn search(&self, key: &[u8]) -> (usize, Result<usize, usize>) {
-        let page = self.pages.partition_point(|page| split_row(&page.bytes).0 <= key).saturating_sub(1);
+        let (is_reached, mut page) = (|page: &Arc<Page>| split_row(&page.bytes).0 <= key, self.recent.load(Relaxed));
+        if !self.pages.get(page).is_some_and(is_reached) || self.pages.get(page + 1).is_some_and(is_reached) {
+            page = self.pages.partition_point(is_reached).saturating_sub(1);
+            self.recent.store(page, Relaxed);
+        }
         (page, self.pages.get(page).map_or(Err(0), |page| page.search(key)))
     }
 

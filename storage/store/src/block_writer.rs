@@ -5,10 +5,11 @@ use crate::segment::{Synced, extent_bytes};
 use crate::segment_log::Record;
 use crate::volume::Extent;
 use bytes::Bytes;
-use futures::FutureExt;
-use futures::future::{LocalBoxFuture, Shared, join_all};
+use futures::future::{LocalBoxFuture, Shared, join, join_all, ready};
+use futures::{FutureExt, TryFutureExt};
 use shardmill_base::buffer::total_length;
-use shardmill_base::{BlockId, ErrorKind, Result, packet};
+use shardmill_base::limits::SECTOR_BYTES;
+use shardmill_base::{BlockId, Error, ErrorKind, Result, packet};
 use std::{cell::Cell, rc::Rc};
 
 /// Shared by a block's writer and its unfinished writes, so it closes only when the disk is done with it.
@@ -55,6 +56,48 @@ impl Drop for OpenBlock {
     }
 }
 
+/// Makes blocks of one segment durable and readable, each up to its length, once they are `written`.
+///
+/// A power cut may leave the records without the data. That is harmless for a writer's block, because no file has what
+/// was never acknowledged. But a copy's record alone would count as a replica, so it waits.
+async fn commit(blocks: &[(Rc<OpenBlock>, u32)], written: impl Future<Output = Result<()>>) -> Result<Synced> {
+    let OpenBlock { claimed: Extent { segment, .. }, purpose, .. } = &*blocks[0].0;
+    let data = async {
+        written.await?;
+        segment.sync_data().await
+    };
+    let log = async {
+        blocks.iter().for_each(|(open, length)| open.logged.set(*length));
+        segment
+            .log(blocks.iter().map(|(open, length)| Record::new(open.block, open.claimed.offset, (*length).into())))
+            .await
+    };
+    let synced = match purpose {
+        Purpose::Copy => Synced::of(data.await?, log.await?),
+        _ => join(data, log).map(|(data, log)| Ok::<_, Error>(Synced::of(data?, log?))).await?,
+    };
+    for (open, length) in blocks {
+        if let Some(replaced) = open.publish(*length)? {
+            open.blocks.discard(vec![(open.block, replaced)]).await;
+        }
+        open.blocks.announce(open.block);
+    }
+    Ok(synced)
+}
+
+/// Fills blocks that were created together, each with its one packet, in one write. Then it syncs them.
+pub async fn write_together(writers: Vec<BlockWriter>, packets: impl Iterator<Item = Bytes>) -> Result<Synced> {
+    static PADDING: [u8; SECTOR_BYTES] = [0; SECTOR_BYTES];
+    let pad =
+        |packet: Bytes| Bytes::from_static(&PADDING[..packet.len().next_multiple_of(SECTOR_BYTES) - packet.len()]);
+    let pieces = packets.flat_map(|packet| [packet.clone(), pad(packet)]).collect();
+    let blocks: Vec<_> =
+        writers.into_iter().map(|BlockWriter { open, .. }| (open.clone(), open.claimed.capacity)).collect();
+    blocks.iter().for_each(|(open, length)| open.written.set(*length));
+    let first = &blocks[0].0.claimed;
+    commit(&blocks, first.segment.data.write(first.offset, pieces).err_into()).await
+}
+
 type Step<T> = Shared<LocalBoxFuture<'static, Result<T>>>;
 
 /// Dropping it ends the block at its last sync.
@@ -93,16 +136,11 @@ impl BlockWriter {
         let (open, length, earlier) =
             (self.open.clone(), self.open.written.get(), std::mem::take(&mut self.unfinished));
         let sync = async move {
-            let OpenBlock { blocks, block, claimed, purpose, logged, .. } = &*open;
             join_all(earlier).await.into_iter().collect::<Result<()>>()?;
-            if *purpose == Purpose::Copy && length < claimed.capacity {
-                return Err(ErrorKind::Invalid.because(format!("the copy of block {block} is not whole")));
+            if open.purpose == Purpose::Copy && length < open.claimed.capacity {
+                return Err(ErrorKind::Invalid.because(format!("the copy of block {} is not whole", open.block)));
             }
-            logged.set(length);
-            let synced = claimed.segment.commit([Record::new(*block, claimed.offset, length.into())]).await?;
-            blocks.discard(Vec::from_iter(open.publish(length)?.map(|replaced| (*block, replaced)))).await;
-            blocks.announce(*block);
-            Ok(synced)
+            commit(&[(open, length)], ready(Ok(()))).await
         };
         let sync = sync.boxed_local().shared();
         self.unfinished.push(sync.clone().map(|synced| synced.map(drop)).boxed_local().shared());

@@ -135,20 +135,45 @@ impl Blocks {
 
     /// Starts a block of at most `capacity` bytes.
     pub async fn create(self: &Rc<Self>, block: BlockId, capacity: u64, purpose: Purpose) -> Result<BlockWriter> {
-        let capacity = u32::try_from(capacity).map_err(|_| ErrorKind::Invalid.because("the block is too large"))?;
-        let must_stay =
-            |it: &Extent| purpose != Purpose::Copy || (it.sound_length > capacity && self.volume(it).takes_blocks());
-        if self.extents.borrow().get(&block).is_some_and(must_stay) || self.writing.borrow().contains_key(&block) {
-            return Err(ErrorKind::Conflict.because(format!("block {block} exists already")));
-        }
-        self.writing.borrow_mut().insert(block, false);
-        let claimed = self.claim(if purpose == Purpose::Spill { Kind::Spill } else { Kind::Durable }, capacity).await;
-        let extent = claimed.inspect_err(|_| _ = self.end_writing(block))?;
-        Ok(BlockWriter::new(self.clone(), block, extent, purpose))
+        Ok(self.create_together(&[(block, capacity)], purpose).await?.remove(0))
+    }
+
+    /// Starts blocks, each with its capacity, that lie one after another on one disk.
+    pub async fn create_together(
+        self: &Rc<Self>,
+        blocks: &[(BlockId, u64)],
+        purpose: Purpose,
+    ) -> Result<Vec<BlockWriter>> {
+        let mut capacities = Vec::new();
+        let claim = async {
+            for &(block, capacity) in blocks {
+                let capacity =
+                    u32::try_from(capacity).map_err(|_| ErrorKind::Invalid.because("the block is too large"))?;
+                let must_stay = |it: &Extent| {
+                    purpose != Purpose::Copy || (it.sound_length > capacity && self.volume(it).takes_blocks())
+                };
+                if self.extents.borrow().get(&block).is_some_and(must_stay)
+                    || self.writing.borrow().contains_key(&block)
+                {
+                    return Err(ErrorKind::Conflict.because(format!("block {block} exists already")));
+                }
+                self.writing.borrow_mut().insert(block, false);
+                capacities.push(capacity);
+            }
+            self.claim(if purpose == Purpose::Spill { Kind::Spill } else { Kind::Durable }, &capacities).await
+        };
+        let claimed = claim.await;
+        let extents =
+            claimed.inspect_err(|_| blocks[..capacities.len()].iter().for_each(|it| self.end_writing(it.0)))?;
+        Ok(blocks
+            .iter()
+            .zip(extents)
+            .map(|(it, extent)| BlockWriter::new(self.clone(), it.0, extent, purpose))
+            .collect())
     }
 
     /// Tries the disks in turn, the likeliest to have room and time first.
-    async fn claim(&self, kind: Kind, capacity: u32) -> Result<Extent> {
+    async fn claim(&self, kind: Kind, capacities: &[u32]) -> Result<Vec<Extent>> {
         // A job that is running on a draining node may still spill.
         let mut volumes: Vec<_> = self.volumes.iter().filter(|it| kind == Kind::Spill || !it.is_closed.get()).collect();
         if volumes.len() > 1 {
@@ -161,19 +186,18 @@ impl Blocks {
         }
         let mut first_error = None;
         for volume in volumes {
-            volume.open_blocks.update(|open| open + 1);
-            match volume.claim(kind, capacity).await {
-                Ok(extent) => return Ok(extent),
+            volume.open_blocks.update(|open| open + capacities.len() as u32);
+            match volume.claim(kind, capacities).await {
+                Ok(extents) => return Ok(extents),
                 Err(error) => drop(first_error.get_or_insert(error)),
             }
-            volume.open_blocks.update(|open| open - 1);
+            volume.open_blocks.update(|open| open - capacities.len() as u32);
         }
         Err(first_error.unwrap_or_else(|| ErrorKind::Other.because("it is draining, or its disks are retired")))
     }
 
-    /// Returns whether the block was deleted meanwhile.
-    pub(crate) fn end_writing(&self, block: BlockId) -> bool {
-        self.writing.borrow_mut().remove(&block).expect("it was being written")
+    pub(crate) fn end_writing(&self, block: BlockId) {
+        self.writing.borrow_mut().remove(&block);
     }
 
     pub(crate) fn is_deleted(&self, block: BlockId) -> bool {

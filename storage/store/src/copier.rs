@@ -42,8 +42,7 @@ impl Copier {
         let length = store.blocks.whole_packets(block, copy.length)?;
         let grant = store.secret.grant(wire::Access::CopyBlock, copy.block, GRANT_LIFE);
         let places = std::slice::from_ref(&*copy.to);
-        let chain =
-            Route { network: &store.network, name: copy.block, grant: Some(&grant), places }.open(length, true).await?;
+        let chain = Route { network: &store.network, places }.open(copy.block, Some(&grant), length).await?;
         let mut next = 0;
         let ranges = std::iter::from_fn(|| {
             // A client's request waits for less if ours are short.

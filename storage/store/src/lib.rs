@@ -12,6 +12,7 @@ mod segment;
 mod segment_log;
 mod service;
 mod shuffle;
+mod small_blocks;
 mod volume;
 mod watched_disk;
 

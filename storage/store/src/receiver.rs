@@ -7,7 +7,7 @@ use crate::segment::Synced;
 use bytes::Bytes;
 use futures::future::{LocalBoxFuture, OptionFuture};
 use futures::{FutureExt, StreamExt, join};
-use shardmill_base::limits::{BLOCK_BYTES_MAX, MIB, REPLICAS_MAX, SEND_BYTES, SMALL_BLOCK_BYTES_MAX};
+use shardmill_base::limits::{BLOCK_BYTES_MAX, MIB, REPLICAS_MAX, SEND_BYTES};
 use shardmill_base::{BlockId, ErrorKind, Permit, Result, packet};
 use shardmill_chain::{Chain, Route};
 use shardmill_rpc::wire::{self, Request};
@@ -46,27 +46,7 @@ pub async fn receive(store: Rc<Store>, open: wire::OpenBlock, grant: Option<Box<
     }
 }
 
-/// Serves a block that comes whole in its request.
-pub async fn store(store: &Store, request: wire::StoreBlock, grant: Option<&wire::Grant>) -> Result<()> {
-    let wire::StoreBlock { name, packet, downstream } = request;
-    let length = packet::data_length(packet.len()) as u64;
-    store.secret.check(grant, wire::Access::WriteBlock, name)?;
-    check_shape(length, SMALL_BLOCK_BYTES_MAX as u64, &downstream)?;
-    packet::verify(&packet, name.into(), 0)?;
-    store.pacer.client_is_active();
-    let (packet, _permit) = (Bytes::from(packet), store.ingest[downstream.len()].reserve(length as usize).await);
-    let route = Route { network: &store.network, name, grant, places: &downstream };
-    let forwarded = OptionFuture::from((!downstream.is_empty()).then(|| route.store(&packet)));
-    let here = async {
-        let mut writer = store.blocks.create(name.into(), length, Purpose::Write).await?;
-        drop(writer.append(vec![packet.clone()])?);
-        writer.sync().await
-    };
-    let (forwarded, here) = join!(forwarded, here);
-    here.and_then(|_: Synced| forwarded.unwrap_or(Ok(())))
-}
-
-fn check_shape(length: u64, length_max: u64, downstream: &[wire::Place]) -> Result<()> {
+pub fn check_shape(length: u64, length_max: u64, downstream: &[wire::Place]) -> Result<()> {
     if !(1..=length_max).contains(&length) || downstream.len() >= REPLICAS_MAX.into() {
         return Err(ErrorKind::Invalid.because("the block's size or its chain's length is out of range"));
     }
@@ -85,8 +65,8 @@ impl Receiver {
         // Windows shrink as writers crowd in, so that few ever wait.
         let window = (ingest.available() / if is_copy { 4 } else { 8 }).clamp(SEND_BYTES, WINDOW_BYTES_MAX);
         let window = ingest.reserve(window.min(packet::framed_length(capacity) as usize)).await;
-        let route = Route { network: &store.network, name, grant, places: &downstream };
-        let chain = OptionFuture::from((!downstream.is_empty()).then(|| route.open(capacity, is_copy)));
+        let route = Route { network: &store.network, places: &downstream };
+        let chain = OptionFuture::from((!downstream.is_empty()).then(|| route.open(name, grant, capacity)));
         let (writer, chain) = join!(store.blocks.create(name.into(), capacity, purpose), chain);
         Ok((Self { block: name.into(), writer: writer?, downstream: chain.transpose()? }, window))
     }

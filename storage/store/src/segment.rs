@@ -1,9 +1,10 @@
 //! A segment: a preallocated file that holds many blocks as extents, and the log beside it.
 
 use crate::segment_log::{self, Record};
+use bytes::Bytes;
 use futures::channel::oneshot;
 use futures::lock::Mutex;
-use shardmill_base::limits::{GIB, MIB, SECTOR_BYTES};
+use shardmill_base::limits::{GIB, KIB, MIB, SECTOR_BYTES};
 use shardmill_base::{Result, packet};
 use shardmill_shard::{Caching, Disk, DiskFile};
 use std::cell::{Cell, RefCell};
@@ -12,6 +13,8 @@ use std::{collections::HashMap, io, ops::Range, rc::Rc};
 /// A segment takes no new blocks once either of its files has grown this far.
 const DATA_BYTES_MAX: u64 = 16 * GIB as u64;
 const LOG_BYTES_MAX: u64 = 16 * MIB as u64;
+/// A write to new space takes three times as long to sync, so a log is filled with zeros this far ahead.
+const LOG_GROWTH_BYTES: u64 = 128 * KIB as u64;
 /// Allocating stalls the file's other writes, so a segment doubles, up to this much at a time.
 const GROWTH_BYTES_MAX: u64 = 256 * MIB as u64;
 
@@ -27,6 +30,19 @@ pub enum Kind {
 #[derive(Clone)]
 pub struct Synced(());
 
+/// Proof of the first half of that.
+pub struct DataSynced(());
+
+/// Proof of the second.
+#[derive(Clone)]
+pub struct Logged(());
+
+impl Synced {
+    pub fn of(_: DataSynced, _: Logged) -> Self {
+        Self(())
+    }
+}
+
 pub struct Segment {
     pub id: u64,
     pub kind: Kind,
@@ -35,7 +51,10 @@ pub struct Segment {
     /// Held by the one task that is committing a group.
     log_length: Mutex<u64>,
     log_is_full: Cell<bool>,
-    uncommitted: RefCell<Vec<(Record, oneshot::Sender<Result<Synced>>)>>,
+    uncommitted: RefCell<Vec<(Record, oneshot::Sender<Result<Logged>>)>>,
+    /// The number of the last sync of the data that has begun, and of the last that has succeeded.
+    syncs_begun: Cell<u64>,
+    syncs_done: Mutex<u64>,
     /// Allocated and not yet claimed.
     spare: RefCell<Range<u64>>,
     /// The blocks here, open ones included.
@@ -89,6 +108,8 @@ impl Segment {
             log_length: Mutex::new(0),
             log_is_full: Cell::new(false),
             uncommitted: RefCell::default(),
+            syncs_begun: Cell::new(0),
+            syncs_done: Mutex::new(0),
             spare: RefCell::new(0..0),
             blocks: Cell::new(0),
             unlisted: RefCell::default(),
@@ -108,19 +129,27 @@ impl Segment {
         // A killed process may have left records that were written and not synced.
         log.sync().await?;
         let length = log.length().await?;
-        *self.log_length.get_mut() = length.next_multiple_of(SECTOR_BYTES as u64);
         let whole_sectors = length - length % SECTOR_BYTES as u64;
-        let mut damaged = whole_sectors < length || length == 0;
+        let (mut damaged, mut end) = (whole_sectors < length, 0);
         let mut blocks = HashMap::<u64, Record>::new();
         for start in (0..whole_sectors).step_by(MIB) {
             let sectors = log.read(start, MIB.min((whole_sectors - start) as usize)).await?;
             for (sector, position) in sectors.chunks(SECTOR_BYTES).zip((start..).step_by(SECTOR_BYTES)) {
+                if sector.iter().all(|&byte| byte == 0) {
+                    continue;
+                }
+                // Zeros are space that the log has yet to reach, unless something follows them.
+                damaged |= std::mem::replace(&mut end, position + SECTOR_BYTES as u64) != position;
                 match segment_log::decode(self.id, position, sector)? {
                     Some(records) => blocks.extend(records.iter().map(|record| (record.offset.get(), *record))),
                     None => damaged = true,
                 }
             }
         }
+        damaged |= end == 0;
+        // A log with no first sector must still look damaged after it has been added to.
+        let end = end.max(SECTOR_BYTES as u64);
+        *self.log_length.get_mut() = if whole_sectors < length { whole_sectors + SECTOR_BYTES as u64 } else { end };
         let mut blocks: Vec<_> = blocks.into_values().filter(|record| record.length != 0).collect();
         blocks.sort_by_key(|record| record.offset.get());
         self.blocks.set(blocks.len());
@@ -205,8 +234,20 @@ impl Segment {
         }
     }
 
-    /// Makes the data written so far durable, then `records`. Commits that arrive meanwhile share the next syncs.
-    pub async fn commit(&self, records: impl IntoIterator<Item = Record>) -> Result<Synced> {
+    /// Makes the data written so far durable. Those who ask meanwhile share the next sync.
+    pub async fn sync_data(&self) -> Result<DataSynced> {
+        let needed = self.syncs_begun.get() + 1;
+        let mut done = self.syncs_done.lock().await;
+        if *done < needed {
+            self.syncs_begun.update(|begun| begun + 1);
+            self.data.sync().await?;
+            *done = self.syncs_begun.get();
+        }
+        Ok(DataSynced(()))
+    }
+
+    /// Makes `records` durable. Those that arrive meanwhile share the next write and sync.
+    pub async fn log(&self, records: impl IntoIterator<Item = Record>) -> Result<Logged> {
         let mut outcome = None;
         for record in records {
             let (sender, receiver) = oneshot::channel();
@@ -224,17 +265,19 @@ impl Segment {
         outcome
     }
 
-    async fn write_group(&self, log_length: &mut u64, records: &[Record]) -> Result<Synced> {
-        let log = self.log.as_ref().expect("only durable segments commit");
-        if records.iter().any(|record| record.length != 0) {
-            self.data.sync().await?;
-        }
-        let (position, sectors) = (*log_length, segment_log::encode(self.id, *log_length, records));
+    async fn write_group(&self, log_length: &mut u64, records: &[Record]) -> Result<Logged> {
+        let log = self.log.as_ref().expect("only durable segments have a log");
+        let (position, sectors) = (*log_length, Bytes::from(segment_log::encode(self.id, *log_length, records)));
         *log_length += sectors.len() as u64;
         self.log_is_full.set(*log_length >= LOG_BYTES_MAX);
-        log.write(position, vec![sectors.into()]).await?;
+        let needs_zeros = position.next_multiple_of(LOG_GROWTH_BYTES) < *log_length;
+        let zeros = || vec![0; (log_length.next_multiple_of(LOG_GROWTH_BYTES) - *log_length) as usize].into();
+        // A full disk may still have room for the sectors themselves.
+        if !needs_zeros || log.write(position, vec![sectors.clone(), zeros()]).await.is_err() {
+            log.write(position, vec![sectors]).await?;
+        }
         log.sync().await?;
-        Ok(Synced(()))
+        Ok(Logged(()))
     }
 
     pub async fn remove_files(&self, disk: &dyn Disk) -> Result<()> {

@@ -4,7 +4,7 @@ use crate::blocks::Blocks;
 use crate::copier::Copier;
 use crate::pacer::Pacer;
 use crate::shuffle::Worker;
-use crate::{receiver, scrubber};
+use crate::{receiver, scrubber, small_blocks};
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender};
 use futures::{StreamExt, stream};
 use shardmill_base::limits::{HEARTBEAT_INTERVAL, MIB, REPLICAS_DEFAULT, REPLICAS_MAX, SEND_BYTES};
@@ -80,6 +80,7 @@ pub struct Store {
     /// Copies are slow while clients are busy, and must not keep their windows from them.
     pub(crate) copy_ingest: Budget,
     pub(crate) pacer: Pacer,
+    pub(crate) small_blocks: small_blocks::Queues,
     copier: Copier,
     reads: Budget,
     shuffles: Rc<Worker>,
@@ -106,6 +107,7 @@ impl Store {
             }),
             copy_ingest: Budget::new(SEND_BYTES.max(settings.transfer_bytes / 8)),
             pacer: Pacer::default(),
+            small_blocks: <_>::default(),
             copier: Copier::new(settings.transfer_bytes / 8),
             reads: Budget::new(settings.transfer_bytes),
             shuffles: Worker::new(blocks.clone(), settings.shuffle_bytes, events.clone()),
@@ -174,6 +176,7 @@ impl Store {
         let grant = envelope.grant;
         let outcome = match envelope.request {
             Request::OpenBlock(open) => return receiver::receive(self, *open, grant, responder).await,
+            Request::StoreBlocks(blocks) => return small_blocks::receive(self, *blocks, responder).await,
             Request::ReservePush(push) => match self.reserve_push(&push, grant.as_deref()).await {
                 Ok(room) => return room.receive(responder).await,
                 Err(error) => Err(error),
@@ -198,7 +201,6 @@ impl Store {
 
     async fn answer(&self, request: Request, grant: Option<&wire::Grant>) -> Outcome {
         match request {
-            Request::StoreBlock(block) => receiver::store(self, *block, grant).await.map(Answer::new),
             Request::VerifyBlock(verify) => {
                 self.secret.check(grant, Access::ReadBlock, verify.name)?;
                 let _permit = self.reads.reserve(SEND_BYTES).await;

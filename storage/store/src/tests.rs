@@ -1,5 +1,6 @@
 //! The real block store on the simulated disk.
 
+use crate::block_writer::write_together;
 use crate::blocks::{Blocks, Purpose};
 use bytes::Bytes;
 use shardmill_base::packet::{self, DATA_BYTES};
@@ -85,6 +86,9 @@ async fn first_loss(failure: io::ErrorKind, sabotage: Sabotage) -> Option<String
             futures::future::join_all([write(1, 10), write(2, 2 * DATA_BYTES + 5), write(3, DATA_BYTES)]).await;
             acknowledged.borrow_mut().remove(&3);
             blocks.delete(vec![id(3)]).await;
+            let small = blocks.create_together(&[(id(6), 1), (id(7), 5000)], Purpose::Write).await?;
+            write_together(small, [packets(6, 1), packets(7, 5000)].into_iter()).await?;
+            [(6, 1), (7, 5000)].into_iter().for_each(|(serial, length)| acknowledge(serial, length));
             write(4, DATA_BYTES).await?;
             if sabotage == Sabotage::EarlyAcknowledgement {
                 acknowledge(4, DATA_BYTES + 7);
@@ -101,6 +105,10 @@ async fn first_loss(failure: io::ErrorKind, sabotage: Sabotage) -> Option<String
             }
             let blocks = open(&disk.after_power_cut(seed)).await.unwrap();
             write(&blocks, 5, 10, drop).await.unwrap();
+            let copied = DATA_BYTES as u64 + 7;
+            if blocks.whole_packets(id(4), copied).is_ok() && !holds(&blocks, 4, copied).await {
+                return Some(format!("a torn copy counts, after {steps} steps, seed {seed}"));
+            }
             for (serial, length) in acknowledged.clone().into_inner() {
                 if !holds(&blocks, serial, length).await {
                     return Some(format!("block {serial}, after {steps} steps, seed {seed}"));
@@ -108,7 +116,7 @@ async fn first_loss(failure: io::ErrorKind, sabotage: Sabotage) -> Option<String
             }
         }
         if finished {
-            assert!(steps > 30 && acknowledged.borrow().len() == 3);
+            assert!(steps > 30 && acknowledged.borrow().len() == 5);
             break;
         }
     }

@@ -125,8 +125,8 @@ impl Volume {
         self.is_probing.set(false);
     }
 
-    /// Space for a block of at most `capacity` bytes.
-    pub async fn claim(&self, kind: Kind, capacity: u32) -> Result<Extent> {
+    /// Space for blocks of these capacities, one after another.
+    pub async fn claim(&self, kind: Kind, capacities: &[u32]) -> Result<Vec<Extent>> {
         let mut active = self.active[kind as usize].lock().await;
         self.watch.check()?;
         if let Some(full) = active.take_if(|segment| segment.is_full()) {
@@ -136,9 +136,20 @@ impl Volume {
             Some(segment) => segment.clone(),
             None => active.insert(self.new_segment(kind).await?).clone(),
         };
-        let offset = segment.claim(self.disk()?, extent_bytes(capacity.into())).await?;
-        segment.blocks.update(|blocks| blocks + 1);
-        Ok(Extent { segment, offset, length: 0, sound_length: 0, capacity })
+        let bytes = |&capacity: &u32| extent_bytes(capacity.into());
+        let mut end = segment.claim(self.disk()?, capacities.iter().map(bytes).sum()).await?;
+        segment.blocks.update(|blocks| blocks + capacities.len());
+        let extent = |capacity: &u32| {
+            end += bytes(capacity);
+            Extent {
+                segment: segment.clone(),
+                offset: end - bytes(capacity),
+                length: 0,
+                sound_length: 0,
+                capacity: *capacity,
+            }
+        };
+        Ok(capacities.iter().map(extent).collect())
     }
 
     async fn new_segment(&self, kind: Kind) -> Result<Rc<Segment>> {
@@ -158,7 +169,7 @@ impl Volume {
     pub async fn delete(&self, segment: &Rc<Segment>, doomed: &[(BlockId, Extent)]) {
         let logged = doomed.iter().filter(|(_, extent)| segment.kind == Kind::Durable && extent.length > 0);
         let records: Vec<_> = logged.map(|(block, extent)| Record::new(*block, extent.offset, 0)).collect();
-        let log = async || if records.is_empty() { Ok(()) } else { segment.commit(records.clone()).await.map(drop) };
+        let log = async || if records.is_empty() { Ok(()) } else { segment.log(records.clone()).await.map(drop) };
         let logged = log().await;
         self.release(segment, doomed).await;
         // A full disk must still delete. But unlogged, the replicas would be back after a restart, and be trusted.

@@ -74,7 +74,9 @@ pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
     let load = Load { client: terminal.client()?, bytes, clients: clients.get().into() };
     let phases = match command {
         Command::Write { file_size, replicas, .. } => vec![load.write(file_size, replicas).await?],
-        Command::Create { file_size, replicas, .. } => vec![load.create(file_size, replicas).await?],
+        Command::Create { file_size, replicas, .. } => {
+            vec![load.create(&terminal.cluster_file()?, file_size, replicas).await?]
+        }
         Command::Read { read_size, path, duration, .. } => vec![load.read(read_size, path.as_deref(), duration).await?],
         Command::Shuffle { maps, partitions, .. } => load.shuffle(maps.get(), partitions).await?.into(),
     };

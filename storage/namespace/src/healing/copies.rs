@@ -89,7 +89,7 @@ impl Healer {
             (site.takes_blocks() && site.has_reported && site.free_bytes() > length && !is_deleting && is_of_use)
                 .then_some(node)
         };
-        let load = |node| copies.receiving.get(&node).copied().unwrap_or(0);
+        let load = |node| sites[&node].load + copies.receiving.get(&node).copied().unwrap_or(0);
         let Some(node) =
             placement::choose_next(sites, sites.iter().filter_map(can_take), &good, (wanted, length), load, random)
         else {
