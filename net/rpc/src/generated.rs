@@ -3601,6 +3601,7 @@ impl ReplicaT {
   }
 }
 
+/// A disk that has failed takes no writes until its node restarts, and one that is distrusted never again.
 // struct DiskHealth, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -3616,6 +3617,7 @@ impl ::core::fmt::Debug for DiskHealth {
       .field("free_bytes", &self.free_bytes())
       .field("latency_ms", &self.latency_ms())
       .field("has_failed", &self.has_failed())
+      .field("is_distrusted", &self.is_distrusted())
       .finish()
   }
 }
@@ -3663,11 +3665,13 @@ impl<'a> DiskHealth {
     free_bytes: u64,
     latency_ms: u32,
     has_failed: bool,
+    is_distrusted: bool,
   ) -> Self {
     let mut s = Self([0; 16]);
     s.set_free_bytes(free_bytes);
     s.set_latency_ms(latency_ms);
     s.set_has_failed(has_failed);
+    s.set_is_distrusted(is_distrusted);
     s
   }
 
@@ -3758,11 +3762,41 @@ impl<'a> DiskHealth {
     }
   }
 
+  pub fn is_distrusted(&self) -> bool {
+    let mut mem = ::core::mem::MaybeUninit::<<bool as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[13..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_is_distrusted(&mut self, x: bool) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[13..].as_mut_ptr(),
+        ::core::mem::size_of::<<bool as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
   pub fn unpack(&self) -> DiskHealthT {
     DiskHealthT {
       free_bytes: self.free_bytes(),
       latency_ms: self.latency_ms(),
       has_failed: self.has_failed(),
+      is_distrusted: self.is_distrusted(),
     }
   }
 }
@@ -3772,6 +3806,7 @@ pub struct DiskHealthT {
   pub free_bytes: u64,
   pub latency_ms: u32,
   pub has_failed: bool,
+  pub is_distrusted: bool,
 }
 impl DiskHealthT {
   pub fn pack(&self) -> DiskHealth {
@@ -3779,6 +3814,7 @@ impl DiskHealthT {
       self.free_bytes,
       self.latency_ms,
       self.has_failed,
+      self.is_distrusted,
     )
   }
 }

@@ -95,3 +95,22 @@ async fn an_answer_that_waits_for_a_caller_in_this_process_holds_none_of_the_ser
     calls.next().await.unwrap().responder.answer(Ok(Answer { permit: budget.try_reserve(10), ..Answer::new(()) }));
     assert_eq!(budget.available(), 10);
 }
+
+#[tokio::test]
+async fn the_stored_bytes_of_version_1_are_understood_and_a_later_version_is_refused_by_name() {
+    let stored = include_bytes!("../fixtures/version-1.bin");
+    let mut socket = futures::io::Cursor::new(stored.to_vec());
+    assert_eq!(handshake::read_target(&mut socket).await.unwrap(), Target::Shard(3));
+    let (header, message) = frame::read_head(&mut socket).await.unwrap();
+    assert_eq!(wire::decode_request(&message).unwrap().request, wire::WritePackets { offset: 65_504 }.into());
+    let packet = frame::read_payload(&mut socket, &header).await.unwrap().concat();
+    shardmill_base::packet::verify(&packet, wire::BlockName { owner: 7, serial: 9 }.into(), 65_504).unwrap();
+    let (header, message) = frame::read_head(&mut socket).await.unwrap();
+    assert!(matches!(wire::decode_request(&message).unwrap().request, wire::Request::Push(_)));
+    let mut batch = frame::read_payload(&mut socket, &header).await.unwrap().remove(0);
+    assert!(shardmill_base::batch::take(&mut batch).unwrap().1.ends_with(b"record\n"));
+
+    let later = [&stored[..4], &[9], &stored[5..]].concat();
+    let error = handshake::read_target(&mut futures::io::Cursor::new(later)).await.unwrap_err();
+    assert!(error.message.contains("protocol 9"), "{error}");
+}

@@ -109,7 +109,9 @@ impl ControlPlane {
         due.extend(soft.newly_failed_disks(state).into_iter().map(Into::into));
         if !state.is_in_safe_mode {
             let (age_ms, oldest) = (TRASH_LIFE.as_millis() as u64, state.tree.trash_after(0).next());
-            let has_expired = oldest.is_some_and(|(_, oldest)| oldest.removed_unix_ms + age_ms <= wire::unix_ms());
+            let has_expired = oldest.is_some_and(|(_, oldest)| {
+                oldest.removed_unix_ms.max(state.restored_unix_ms) + age_ms <= wire::unix_ms()
+            });
             due.extend(has_expired.then(|| wire::EmptyTrash { age_ms }.into()));
             due.extend(state.tree.needs_reaping().then(|| wire::Reap {}.into()));
         }

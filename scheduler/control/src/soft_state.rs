@@ -126,10 +126,11 @@ impl SoftState {
                 is_leaving,
             }
         };
+        let is_spent = node.disks.iter().all(|disk| record.retired_disks.contains(&disk.id));
         self.healer.update_site(id, |site| {
             site.rack.clone_from(&node.rack);
             (site.host, site.shards, site.presence, site.is_draining) =
-                (node.host, node.shards, presence, record.is_draining);
+                (node.host, node.shards, presence, record.is_draining || is_spent);
             (site.disks, site.load) =
                 (node.disks.iter().enumerate().map(disk).collect(), beat.map_or(0, |it| it.open_blocks));
         });
@@ -148,9 +149,8 @@ impl SoftState {
         let mut failed = Vec::new();
         for (&node, contact) in &self.contacts {
             let (record, health) = (&state.nodes.get(node).expect("it has joined").description, contact.latest.iter());
-            // One that was missing at the start may only have been unmounted.
             let broken = contact.node.disks.iter().zip(health.flat_map(|(beat, _)| &beat.disks));
-            let broken = broken.filter(|(disk, it)| it.has_failed && !disk.is_missing && !record.has_given_up(disk));
+            let broken = broken.filter(|(disk, it)| it.is_distrusted && !record.has_given_up(disk));
             failed.extend(broken.map(|(disk, _)| wire::RetireDisk { node: node.0, disk: disk.id, has_failed: true }));
         }
         failed
@@ -200,7 +200,7 @@ impl SoftState {
     }
 
     fn orders(&mut self, state: &State, node: NodeId) -> wire::Orders {
-        let (orders, health) = (self.healer.take_orders(node), self.healer.health());
+        let (orders, health) = (self.healer.take_orders(state, node), self.healer.health());
         let (site, record) = (&self.healer.sites()[&node], &state.nodes.get(node).expect("it has joined").description);
         let copy = |copy: &shardmill_namespace::Copy| {
             let to =

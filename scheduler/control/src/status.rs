@@ -63,8 +63,8 @@ fn of_node(state: &State, soft: &SoftState, node: NodeId, contact: &Contact) -> 
             Presence::Away => wire::Presence::Away,
             Presence::Dead => wire::Presence::Dead,
         },
-        draining: record.is_draining,
-        drained: record.is_draining && is_spared(),
+        draining: site.is_draining,
+        drained: site.is_draining && is_spared(),
         disks: (0..).zip(&contact.node.disks).map(of_disk).collect(),
     }
 }

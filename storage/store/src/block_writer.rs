@@ -68,9 +68,7 @@ async fn commit(blocks: &[(Rc<OpenBlock>, u32)], written: impl Future<Output = R
     };
     let log = async {
         blocks.iter().for_each(|(open, length)| open.logged.set(*length));
-        segment
-            .log(blocks.iter().map(|(open, length)| Record::new(open.block, open.claimed.offset, (*length).into())))
-            .await
+        segment.log(blocks.iter().map(|(open, length)| Record::new(open.block, open.claimed.offset, *length))).await
     };
     let synced = match purpose {
         Purpose::Copy => Synced::of(data.await?, log.await?),

@@ -2,7 +2,8 @@
 
 use crate::block_writer::BlockWriter;
 use crate::segment::Kind;
-use crate::volume::{Extent, Volume};
+use crate::segment_log::Record;
+use crate::volume::{Damage, Extent, Volume};
 use crate::{Event, ShardHealth};
 use futures::channel::mpsc::UnboundedSender;
 use futures::future::{join_all, try_join_all};
@@ -27,6 +28,8 @@ pub struct Blocks {
     volumes: Vec<Rc<Volume>>,
     /// What can be read.
     extents: RefCell<BTreeMap<BlockId, Extent>>,
+    /// Second replicas that were found at the start. Until one of each pair is chosen, neither counts.
+    pub(crate) twins: RefCell<Vec<(BlockId, Extent)>>,
     /// The blocks being written, and whether each is to be deleted when its writer has gone.
     writing: RefCell<HashMap<BlockId, bool>>,
     bytes: Cell<u64>,
@@ -41,18 +44,15 @@ impl Blocks {
         events: UnboundedSender<Event>,
     ) -> Result<Rc<Self>> {
         let volumes = disks.into_iter().zip(0..).map(|(disk, index)| Rc::new(Volume::new(disk, index, shard, shards)));
-        let (extents, writing, bytes) = <_>::default();
-        let blocks = Rc::new(Self { shard, volumes: volumes.collect(), extents, writing, bytes, events });
-        // A crash between a copy's sync and the delete of what it replaced leaves two. The later one is found last.
-        let twins = RefCell::new(Vec::new());
+        let (extents, twins, writing, bytes) = <_>::default();
+        let blocks = Rc::new(Self { shard, volumes: volumes.collect(), extents, twins, writing, bytes, events });
         let found = |block, extent: Extent| {
-            let is_shorter = blocks.extents.borrow().get(&block).is_some_and(|other| extent.length < other.length);
-            twins
-                .borrow_mut()
-                .extend(if is_shorter { Some(extent) } else { blocks.set(block, Some(extent)) }.map(|it| (block, it)));
+            if let Some(twin) = blocks.set(block, Some(extent.clone())) {
+                blocks.set(block, Some(Extent { sound_length: 0, ..extent }));
+                blocks.twins.borrow_mut().push((block, twin));
+            }
         };
         try_join_all(blocks.volumes.iter().map(|volume| volume.recover(&found))).await?;
-        blocks.discard(twins.take()).await;
         Ok(blocks)
     }
 
@@ -115,6 +115,7 @@ impl Blocks {
             free_bytes: volume.free_bytes.get(),
             latency_ms: volume.watch.latency().as_millis() as u32,
             has_failed: volume.watch.check().is_err(),
+            is_distrusted: volume.watch.is_distrusted.get(),
         };
         let quiet = self.volumes.iter().filter(|volume| volume.is_closed.get() && volume.open_blocks.get() == 0);
         ShardHealth {
@@ -221,25 +222,34 @@ impl Blocks {
     /// The checked packets that hold `range`, which starts a packet. Damage is announced, so that it is repaired.
     pub async fn read_packets(&self, block: BlockId, range: Range<u64>) -> Result<Buffer> {
         let extent = self.find(block, &range)?;
-        let (start, end) =
-            (packet::framed_length(range.start), packet::framed_length(self.whole_packets(block, range.end)?));
-        let (position, cause) = match extent.segment.data.read(extent.offset + start, (end - start) as usize).await {
-            Err(cause) => (range.start, format!("cannot be read at byte {}: {cause}", range.start)),
-            Ok(packets) => match packet::first_damage(&packets, block, range.start) {
-                Some(position) => (position, format!("fails its checksum at byte {position}")),
-                None => return Ok(packets),
-            },
+        let (position, damage) = match extent.read(block, range).await {
+            Ok(packets) => return Ok(packets),
+            Err(damage) => damage,
         };
-        match self.extents.borrow_mut().get_mut(&block).filter(|current| current.is(&extent)) {
-            Some(current) if position < current.sound_length.into() => {
-                tracing::warn!(%block, cause, "a replica is damaged");
-                current.sound_length = position as u32;
-            }
-            Some(_) => {}
-            None => return Err(ErrorKind::NotFound.because(format!("block {block} has just been deleted or moved"))),
+        let Some(current) = self.extent(block).filter(|current| current.is(&extent)) else {
+            return Err(ErrorKind::NotFound.because(format!("block {block} has just been deleted or moved")));
+        };
+        let cause = match damage {
+            Damage::Checksum => format!("fails its checksum at byte {position}"),
+            Damage::Unreadable(cause) => format!("cannot be read at byte {position}: {cause}"),
+        };
+        if position < current.sound_length.into() {
+            tracing::warn!(%block, cause, "a replica is damaged");
+            self.judge(block, Extent { sound_length: position as u32, ..current }).await;
         }
-        self.announce(block);
         Err(ErrorKind::Corrupt.because(format!("block {block} {cause}")))
+    }
+
+    /// Announces how much of a replica is sound, and logs it, so that a restart does not trust it again.
+    pub(crate) async fn judge(&self, block: BlockId, extent: Extent) {
+        self.set(block, Some(extent.clone()));
+        self.announce(block);
+        let mut record = Record::new(block, extent.offset, extent.length);
+        record.unsound_bytes = (extent.length - extent.sound_length).into();
+        // An open block's writer may have logged more than can be read yet.
+        if extent.capacity > 0 {
+            let _ = extent.segment.log([record]).await;
+        }
     }
 
     /// Exactly the bytes `range` of a spill, unchecked: its batches have their producers' checksums.

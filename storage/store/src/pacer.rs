@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 /// A shard counts as serving clients for this long after one's request.
 const BUSY_FOR: Duration = Duration::from_millis(200);
 /// What background work gets of a shard that is serving clients. Otherwise it gets all.
-const BUSY_BYTES_PER_SECOND: usize = 24 * MIB;
+const BUSY_BYTES_PER_SECOND: usize = 64 * MIB;
 /// What a smaller operation counts as.
 const OPERATION_BYTES_MIN: usize = 32 * KIB;
 

@@ -1,11 +1,14 @@
 //! Reads every replica in turn, so that rot is found while other copies are still good.
 
 use crate::Store;
+use crate::blocks::Blocks;
+use crate::volume::Extent;
 use shardmill_base::limits::{KIB, PACKETS_PER_SEND};
 use shardmill_base::packet::DATA_BYTES;
 use shardmill_base::{BlockId, Result};
 use shardmill_rpc::wire;
 use shardmill_shard::{Local, Runtime};
+use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_secs(1);
@@ -13,8 +16,9 @@ const READ_BYTES: u64 = (PACKETS_PER_SEND * DATA_BYTES) as u64;
 /// What looking at a block costs, besides its bytes.
 const BLOCK_COST_BYTES: u64 = 4 * KIB as u64;
 
-/// Checks a replica's first `length` bytes. Reading them announces any damage.
+/// Checks a replica's first `length` bytes. What that shows of it, good or bad, is announced.
 pub async fn verify(store: &Store, block: BlockId, length: u64, in_background: bool) -> Result<()> {
+    let earlier = store.blocks.extent(block);
     for start in (0..length).step_by(READ_BYTES as usize) {
         let end = length.min(start + READ_BYTES);
         if in_background {
@@ -22,7 +26,40 @@ pub async fn verify(store: &Store, block: BlockId, length: u64, in_background: b
         }
         store.blocks.read_packets(block, start..end).await?;
     }
+    // A read may have failed only for a while.
+    let is_cleared = |it: &Extent| earlier.is_some_and(|earlier| earlier.is(it)) && u64::from(it.sound_length) < length;
+    if let Some(extent) = store.blocks.extent(block).filter(is_cleared) {
+        store.blocks.judge(block, Extent { sound_length: length as u32, ..extent }).await;
+    }
     Ok(())
+}
+
+async fn sound_length(block: BlockId, extent: &Extent) -> u32 {
+    for start in (0..u64::from(extent.length)).step_by(READ_BYTES as usize) {
+        if let Err((position, _)) = extent.read(block, start..start + READ_BYTES).await {
+            return position as u32;
+        }
+    }
+    extent.length
+}
+
+/// Keeps the better of each pair of replicas. A crash leaves a pair between a copy's sync and the delete of what it
+/// replaced, and so does a disk that could not log that delete.
+pub async fn choose_among_twins(blocks: Rc<Blocks>) {
+    for (block, mut twin) in blocks.twins.take() {
+        if let Some(mut listed) = blocks.extent(block) {
+            (listed.sound_length, twin.sound_length) =
+                (sound_length(block, &listed).await, sound_length(block, &twin).await);
+            let worth = |extent: &Extent| (extent.sound_length, blocks.volume(extent).takes_blocks());
+            if blocks.extent(block).is_some_and(|current| current.is(&listed)) {
+                if worth(&twin) > worth(&listed) {
+                    std::mem::swap(&mut listed, &mut twin);
+                }
+                blocks.judge(block, listed).await;
+            }
+        }
+        blocks.discard(vec![(block, twin)]).await;
+    }
 }
 
 /// Goes round the blocks once in each `period`, at an even pace.

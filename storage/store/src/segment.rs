@@ -4,8 +4,8 @@ use crate::segment_log::{self, Record};
 use bytes::Bytes;
 use futures::channel::oneshot;
 use futures::lock::Mutex;
-use shardmill_base::limits::{GIB, KIB, MIB, SECTOR_BYTES};
-use shardmill_base::{Result, packet};
+use shardmill_base::limits::{GIB, KIB, MIB, PACKET_BYTES, SECTOR_BYTES};
+use shardmill_base::{ErrorKind, Result, packet};
 use shardmill_shard::{Caching, Disk, DiskFile};
 use std::cell::{Cell, RefCell};
 use std::{collections::HashMap, io, ops::Range, rc::Rc};
@@ -130,7 +130,7 @@ impl Segment {
         log.sync().await?;
         let length = log.length().await?;
         let whole_sectors = length - length % SECTOR_BYTES as u64;
-        let (mut damaged, mut end) = (whole_sectors < length, 0);
+        let (mut damaged, mut has_hole, mut end) = (whole_sectors < length, false, 0);
         let mut blocks = HashMap::<u64, Record>::new();
         for start in (0..whole_sectors).step_by(MIB) {
             let sectors = log.read(start, MIB.min((whole_sectors - start) as usize)).await?;
@@ -141,7 +141,10 @@ impl Segment {
                 // Zeros are space that the log has yet to reach, unless something follows them.
                 damaged |= std::mem::replace(&mut end, position + SECTOR_BYTES as u64) != position;
                 match segment_log::decode(self.id, position, sector)? {
-                    Some(records) => blocks.extend(records.iter().map(|record| (record.offset.get(), *record))),
+                    Some(records) => {
+                        has_hole = damaged;
+                        blocks.extend(records.iter().map(|record| (record.offset.get(), *record)));
+                    }
                     None => damaged = true,
                 }
             }
@@ -154,9 +157,14 @@ impl Segment {
         blocks.sort_by_key(|record| record.offset.get());
         self.blocks.set(blocks.len());
         let (mut gaps, mut gap_start, data_length) = (Vec::new(), 0, self.data.length().await?);
-        for record in &blocks {
+        for record in &mut blocks {
+            // The file may have been cut short or lost, and a hole in the log may hide the block's delete.
+            let (length, stored) = (u64::from(record.length.get()), data_length.saturating_sub(record.offset.get()));
+            if stored < packet::framed_length(length) || (has_hole && !self.starts_intact(record).await) {
+                record.unsound_bytes = record.length;
+            }
             gaps.push(gap_start..record.offset.get());
-            gap_start = record.offset.get() + extent_bytes(record.length.get());
+            gap_start = record.offset.get() + extent_bytes(record.length.get().into());
         }
         gaps.push(gap_start..data_length);
         gaps.retain(|gap| !gap.is_empty());
@@ -167,6 +175,12 @@ impl Segment {
             self.reclaim().await;
         }
         Ok(blocks)
+    }
+
+    async fn starts_intact(&self, record: &Record) -> bool {
+        let length = packet::framed_length(record.length.get().into()).min(PACKET_BYTES as u64);
+        let first = self.data.read(record.offset.get(), length as usize).await;
+        first.is_ok_and(|first| packet::verify(&first, record.block(), 0).is_ok())
     }
 
     /// Frees the space that the log does not list.
@@ -256,8 +270,10 @@ impl Segment {
         }
         let mut outcome = outcome.expect("a commit has a record");
         let mut log_length = self.log_length.lock().await;
-        if let Ok(Some(outcome)) = outcome.try_recv() {
-            return outcome;
+        match outcome.try_recv() {
+            Ok(None) => {}
+            Ok(Some(outcome)) => return outcome,
+            Err(_) => return Err(ErrorKind::Other.because("the task that was writing the log was cancelled")),
         }
         let (records, waiters): (Vec<_>, Vec<_>) = self.uncommitted.take().into_iter().unzip();
         let outcome = self.write_group(&mut log_length, &records).await;

@@ -20,7 +20,9 @@ pub struct Record {
     serial: U64,
     pub offset: U64,
     /// Zero if the block is deleted.
-    pub length: U64,
+    pub length: U32,
+    /// The data from the first packet on that is known to be damaged.
+    pub unsound_bytes: U32,
 }
 
 #[derive(FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -39,8 +41,9 @@ struct Sector {
 const _: () = assert!(size_of::<Sector>() == SECTOR_BYTES);
 
 impl Record {
-    pub fn new(block: BlockId, offset: u64, length: u64) -> Self {
-        Self { owner: block.owner.0.into(), serial: block.serial.into(), offset: offset.into(), length: length.into() }
+    pub fn new(block: BlockId, offset: u64, length: u32) -> Self {
+        let (owner, serial) = (block.owner.0.into(), block.serial.into());
+        Self { owner, serial, offset: offset.into(), length: length.into(), unsound_bytes: 0.into() }
     }
 
     pub fn block(&self) -> BlockId {

@@ -61,7 +61,7 @@ pub enum Order {
         blocks: Vec<BlockId>,
     },
     Copy(wire::Copy),
-    /// These disks, and no others, take no new blocks.
+    /// These disks, and no others, take no new blocks. A shard hears this at least once.
     CloseDisks(Vec<u16>),
     /// Free the space that damaged logs do not list.
     Reclaim,
@@ -139,6 +139,8 @@ impl Store {
     fn obey(self: &Rc<Self>, order: Order) -> bool {
         match order {
             Order::Report => {
+                // Each leader gets a report first, and one that was restored counts its terms anew.
+                self.term.set(0);
                 self.blocks.report();
                 let _ = self.events.unbounded_send(Event::Reported);
             }
@@ -153,7 +155,10 @@ impl Store {
                 let store = self.clone();
                 spawn(async move { store.copier.copy(&store, copy).await });
             }
-            Order::CloseDisks(closed) => self.blocks.close_disks(&closed),
+            Order::CloseDisks(closed) => {
+                self.blocks.close_disks(&closed);
+                spawn(scrubber::choose_among_twins(self.blocks.clone()));
+            }
             Order::Reclaim => spawn(self.blocks.clone().reclaim()),
             Order::DropShuffles(owner) => self.shuffles.drop_where(|name| name.owner == owner.0),
             Order::Stop => return false,

@@ -5,6 +5,7 @@ use crate::block_writer::write_together;
 use crate::blocks::Purpose;
 use crate::receiver::check_shape;
 use crate::segment::Synced;
+use futures::channel::oneshot;
 use futures::future::try_join_all;
 use futures::join;
 use shardmill_base::limits::{PACKET_BYTES, SEND_BYTES};
@@ -12,8 +13,12 @@ use shardmill_base::{Permit, Result, packet};
 use shardmill_chain::Route;
 use shardmill_rpc::Responder;
 use shardmill_rpc::wire::{self, Access};
+use shardmill_shard::{Local, Runtime, spawn};
 use std::collections::hash_map::{Entry, HashMap};
-use std::{cell::RefCell, collections::VecDeque, rc::Rc};
+use std::{cell::RefCell, collections::VecDeque, rc::Rc, time::Duration};
+
+/// A group whose disk hangs holds up the next for this long, which then finds another.
+const GROUP_PATIENCE: Duration = Duration::from_secs(2);
 
 struct Waiting {
     blocks: Vec<wire::SmallBlock>,
@@ -57,8 +62,13 @@ pub async fn receive(
     }
     while let Some(mut group) = next_group(&store.small_blocks, &key) {
         let blocks = group.iter_mut().flat_map(|waiting| std::mem::take(&mut waiting.blocks)).collect();
-        let outcome = write(&store, blocks, &downstream).await.map_err(|error| store.own(error));
-        group.into_iter().for_each(|waiting| waiting.responder.reply(outcome.clone()));
+        let (store, downstream, (done, finished)) = (store.clone(), downstream.clone(), oneshot::channel::<()>());
+        spawn(async move {
+            let outcome = write(&store, blocks, &downstream).await.map_err(|error| store.own(error));
+            group.into_iter().for_each(|waiting| waiting.responder.reply(outcome.clone()));
+            drop(done);
+        });
+        Local::timeout(GROUP_PATIENCE, finished).await;
     }
 }
 

@@ -105,6 +105,7 @@ async fn first_loss(failure: io::ErrorKind, sabotage: Sabotage) -> Option<String
             }
             let blocks = open(&disk.after_power_cut(seed)).await.unwrap();
             write(&blocks, 5, 10, drop).await.unwrap();
+            crate::scrubber::choose_among_twins(blocks.clone()).await;
             let copied = DATA_BYTES as u64 + 7;
             if blocks.whole_packets(id(4), copied).is_ok() && !holds(&blocks, 4, copied).await {
                 return Some(format!("a torn copy counts, after {steps} steps, seed {seed}"));
@@ -151,7 +152,8 @@ fn a_copy_takes_a_damaged_replicas_place_and_a_shorter_one_does_not() {
         assert_eq!(copy_in(&blocks, 1, DATA_BYTES).await.unwrap_err().kind, ErrorKind::Conflict);
         disk.flip_bit("00000000.blocks", 70_000);
         assert!(!holds(&blocks, 1, length as u64).await);
-        assert_eq!(blocks.next_after(id(0), 0), Some((id(1), DATA_BYTES as u64)));
+        let blocks = open(&disk).await.unwrap();
+        assert_eq!(blocks.next_after(id(0), 0), Some((id(1), DATA_BYTES as u64)), "a restart forgets no damage");
         copy_in(&blocks, 1, length).await.unwrap();
         assert!(holds(&open(&disk.after_power_cut(0)).await.unwrap(), 1, length as u64).await);
     });
@@ -271,5 +273,47 @@ fn a_segment_whose_log_is_lost_is_kept_until_no_block_is_missing() {
         assert!(kept > 0 && disk.used_bytes() == kept);
         blocks.reclaim().await;
         assert_eq!(disk.used_bytes(), 0);
+    });
+}
+
+#[test]
+fn of_two_replicas_that_a_restart_finds_the_sound_one_on_the_sound_disk_stays() {
+    on_a_shard(async || {
+        for order in [[0, 1], [1, 0]] {
+            let disks = [(); 2].map(|()| SimulatedDisk::default());
+            for disk in &disks {
+                let blocks = open(disk).await.unwrap();
+                write(&blocks, 1, 10, drop).await.unwrap();
+                write(&blocks, 2, 10, drop).await.unwrap();
+                settle().await;
+            }
+            disks[1].flip_bit("00000000.blocks", 35);
+            let blocks = open_all(&order.map(|index| &disks[index])).await.unwrap();
+            blocks.close_disks(&[order[0] as u16]);
+            crate::scrubber::choose_among_twins(blocks.clone()).await;
+            assert!(holds(&blocks, 1, 10).await && holds(&blocks, 2, 10).await);
+            assert!(holds(&open(&disks[1]).await.unwrap(), 2, 10).await, "the closed disk's was kept");
+        }
+    });
+}
+
+#[test]
+fn a_replica_whose_data_is_gone_does_not_count() {
+    on_a_shard(async || {
+        let disk = SimulatedDisk::default();
+        let blocks = open(&disk).await.unwrap();
+        write(&blocks, 1, 10, drop).await.unwrap();
+        write(&blocks, 2, 10, drop).await.unwrap();
+        blocks.delete(vec![id(1)]).await;
+        write(&blocks, 3, 10, drop).await.unwrap();
+        settle().await;
+        disk.flip_bit("00000000.log", 3 * 4096 + 40);
+        let sound_lengths = async || {
+            let blocks = open(&disk).await.unwrap();
+            [0, 1, 2].map(|skipped| blocks.next_after(id(0), skipped).unwrap().1)
+        };
+        assert_eq!(sound_lengths().await, [0, 10, 10], "its delete has rotted");
+        disk.remove("00000000.blocks").await.unwrap();
+        assert_eq!(sound_lengths().await, [0, 0, 0]);
     });
 }

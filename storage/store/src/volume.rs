@@ -4,11 +4,17 @@ use crate::segment::{Kind, Segment, extent_bytes};
 use crate::segment_log::Record;
 use crate::watched_disk::{Watch, Watched};
 use futures::lock::Mutex;
-use shardmill_base::{BlockId, Context, ErrorKind, Result};
+use shardmill_base::packet::{self, DATA_BYTES};
+use shardmill_base::{BlockId, Buffer, Context, ErrorKind, Result};
 use shardmill_shard::Disk;
 use std::cell::{Cell, RefCell};
 use std::collections::{BTreeMap, BTreeSet, HashSet};
-use std::rc::Rc;
+use std::{ops::Range, rc::Rc};
+
+pub enum Damage {
+    Checksum,
+    Unreadable(std::io::Error),
+}
 
 /// Where a replica lies.
 #[derive(Clone)]
@@ -24,6 +30,16 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// The checked packets that hold `range`, which starts a packet. Otherwise where the damage starts, and what it is.
+    pub async fn read(&self, block: BlockId, range: Range<u64>) -> Result<Buffer, (u64, Damage)> {
+        let end = range.end.next_multiple_of(DATA_BYTES as u64).min(self.length.into());
+        let (start, end) = (packet::framed_length(range.start), packet::framed_length(end));
+        let packets = self.segment.data.read(self.offset + start, (end - start) as usize).await;
+        let packets = packets.map_err(|cause| (range.start, Damage::Unreadable(cause)))?;
+        packet::first_damage(&packets, block, range.start)
+            .map_or(Ok(packets), |position| Err((position, Damage::Checksum)))
+    }
+
     pub fn is(&self, other: &Self) -> bool {
         Rc::ptr_eq(&self.segment, &other.segment) && self.offset == other.offset
     }
@@ -94,8 +110,9 @@ impl Volume {
         let mut segment = Segment::open(self.disk()?, id, kind, self.index).await?;
         let (records, segment) = (segment.recover().await?, Rc::new(segment));
         for record in records {
-            let (segment, offset, length) = (segment.clone(), record.offset.get(), record.length.get() as u32);
-            found(record.block(), Extent { segment, offset, length, sound_length: length, capacity: length });
+            let (segment, offset, length) = (segment.clone(), record.offset.get(), record.length.get());
+            let sound_length = length.saturating_sub(record.unsound_bytes.get());
+            found(record.block(), Extent { segment, offset, length, sound_length, capacity: length });
         }
         self.segments.borrow_mut().insert(id, segment.clone());
         self.release(&segment, &[]).await;
@@ -174,10 +191,11 @@ impl Volume {
         self.release(segment, doomed).await;
         // A full disk must still delete. But unlogged, the replicas would be back after a restart, and be trusted.
         if logged.is_err()
+            && self.watch.check().is_ok()
             && self.segments.borrow().contains_key(&segment.id)
             && let Err(cause) = log().await
         {
-            self.watch.fail(format!("cannot log a delete: {cause}"));
+            self.watch.distrust(format!("cannot log a delete: {cause}"));
         }
     }
 
@@ -195,6 +213,8 @@ impl Volume {
             }
             return;
         }
+        // A failed disk logs no deletes, so what it held must still be whole when a restart finds it.
+        let doomed = if self.watch.check().is_ok() { doomed } else { &[] };
         let mut spaces: Vec<_> =
             doomed.iter().map(|(_, it)| it.offset..it.offset + extent_bytes(it.capacity.into())).collect();
         spaces.sort_by_key(|space| space.start);

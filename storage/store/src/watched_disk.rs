@@ -18,6 +18,8 @@ pub struct Watch {
     /// The longest recent operation, and when it ended.
     slowest: Cell<Option<(Duration, Instant)>>,
     failure: RefCell<Option<String>>,
+    /// The failure is one that no restart mends.
+    pub is_distrusted: Cell<bool>,
 }
 
 struct Timer<'a>(&'a Watch, u64);
@@ -37,6 +39,12 @@ impl Watch {
         recent.max(self.unfinished.borrow().values().next().map(Instant::elapsed)).unwrap_or_default()
     }
 
+    pub fn distrust(&self, cause: impl std::fmt::Display) {
+        self.is_distrusted.set(true);
+        self.fail(cause);
+    }
+
+    /// Stops writes until the next start.
     pub fn fail(&self, cause: impl std::fmt::Display) {
         self.failure.borrow_mut().get_or_insert_with(|| {
             tracing::error!(%cause, "a disk has failed, and takes no more writes");
@@ -66,7 +74,7 @@ impl Watch {
             self.time(operation).await.inspect_err(|cause| {
                 use io::ErrorKind::{FileTooLarge, QuotaExceeded, StorageFull};
                 if !matches!(cause.kind(), StorageFull | QuotaExceeded | FileTooLarge) {
-                    self.fail(format!("a write failed: {cause}"));
+                    self.distrust(format!("a write failed: {cause}"));
                 }
             })
         })
@@ -75,7 +83,7 @@ impl Watch {
     /// After one sync fails the kernel may have dropped the writes, so no later one proves anything.
     fn sync<'a>(&'a self, operation: Io<'a, ()>) -> Io<'a, ()> {
         Box::pin(async move {
-            self.time(operation).await.unwrap_or_else(|cause| self.fail(format!("a sync failed: {cause}")));
+            self.time(operation).await.unwrap_or_else(|cause| self.distrust(format!("a sync failed: {cause}")));
             self.check()
         })
     }

@@ -147,7 +147,7 @@ impl DataDirectories {
 
     /// A directory that cannot be written is full or failing, and stops the node only if it would then be nameless.
     fn save(&self) -> Result<()> {
-        for Directory { disk, lock } in self.present() {
+        for Directory { disk, lock } in self.present().filter(|it| self.identity.disks.contains(&it.disk)) {
             let text = toml::to_string(&Identity { disk: disk.id, ..self.identity.clone() });
             let (text, path) = (text.map_err(|cause| ErrorKind::Invalid.because(cause)), disk.path.join(IDENTITY_FILE));
             let (text, earlier) = (named(&disk.path, text)?, fs::read_to_string(&path).unwrap_or_default());
@@ -179,15 +179,8 @@ impl DataDirectories {
 
     /// Ties the directories to the control plane that they have joined, before they take any block.
     pub fn belong_to(&mut self, history: u64) -> Result<()> {
-        if std::mem::replace(&mut self.identity.history, history as i64) == history as i64 {
-            Ok(())
-        } else {
-            self.save()
-        }
-    }
-
-    pub fn remembers_any(&self, disks: &[u64]) -> bool {
-        self.identity.disks.iter().any(|disk| disks.contains(&(disk.id as u64)))
+        self.identity.history = history as i64;
+        self.save()
     }
 
     /// Stops missing retired disks, so that the next start takes an empty directory in their place as new.

@@ -11,9 +11,9 @@ use shardmill_rpc::wire;
 use shardmill_session::Control;
 use shardmill_store::{Event, Order, ShardHealth};
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
-use tokio::sync::SetOnce;
+use tokio::{sync::SetOnce, task::spawn_blocking};
 
 const REPLICAS_PER_HEARTBEAT: usize = 5_000;
 /// News that repairs wait for goes out this soon.
@@ -24,7 +24,9 @@ const IDLE_AFTER: Duration = Duration::from_secs(60);
 pub struct Heartbeats {
     pub control: Control,
     pub node: wire::Node,
-    pub directories: Option<DataDirectories>,
+    pub directories: Option<Arc<Mutex<DataDirectories>>>,
+    /// Of the control plane that its blocks belong to, or zero.
+    pub history: u64,
     pub shards: Vec<ShardHandle>,
     pub events: UnboundedReceiver<Event>,
     pub scheduler: Arc<Scheduler>,
@@ -41,7 +43,9 @@ pub struct Books {
     reports_due: usize,
     shuffle_owners: BTreeSet<Token>,
     health: BTreeMap<u16, ShardHealth>,
-    closed_disks: Vec<u16>,
+    closed_disks: Option<Vec<u16>>,
+    /// The retirements that it has been told of, and those that its directories have recorded.
+    retirements: (Vec<u64>, Arc<Mutex<Vec<u64>>>),
     /// Damaged logs are found only at the start, so once is enough.
     has_reclaimed: bool,
 }
@@ -64,7 +68,8 @@ impl Books {
     fn take_beat(&mut self) -> wire::Heartbeat {
         let next = wire::Heartbeat { sequence: self.beat.sequence + 1, ..<_>::default() };
         let mut beat = std::mem::replace(&mut self.beat, next);
-        beat.quiet_disks = self.closed_disks.clone();
+        beat.quiet_disks = self.closed_disks.clone().unwrap_or_default();
+        beat.retired_disks = self.retirements.1.lock().unwrap().clone();
         for shard in self.health.values() {
             beat.open_blocks += shard.open_blocks;
             beat.quiet_disks.retain(|disk| shard.quiet_disks.contains(disk));
@@ -74,6 +79,7 @@ impl Books {
                     free_bytes: disk.free_bytes.max(seen.free_bytes),
                     latency_ms: disk.latency_ms.max(seen.latency_ms),
                     has_failed: disk.has_failed || seen.has_failed,
+                    is_distrusted: disk.is_distrusted || seen.is_distrusted,
                 };
             }
         }
@@ -103,10 +109,15 @@ impl Heartbeats {
 
     async fn join_and_beat(&mut self) -> Result<std::convert::Infallible> {
         let session = self.control.session().await?.0;
-        let history = self.directories.as_ref().map_or(0, DataDirectories::history);
+        let history = self.history;
         let joined = self.control.call(wire::Join { node: Box::new(self.node.clone()), session, history }).await;
         let history = joined.context(|| "this node cannot join")?.history;
-        self.change_directories(move |directories| directories.belong_to(history)).await?;
+        if let Some(directories) = self.directories.clone().filter(|_| history != self.history) {
+            spawn_blocking(move || directories.lock().unwrap().belong_to(history))
+                .await
+                .map_err(std::io::Error::from)??;
+        }
+        self.history = history;
         // A heartbeat that failed took its news with it, so every fresh start reports everything.
         self.begin_report();
         let mut last_job = Instant::now();
@@ -126,24 +137,25 @@ impl Heartbeats {
             if ends_report && !orders.send_report {
                 let _ = self.joined.set(());
             }
-            if self.directories.as_ref().is_some_and(|it| it.remembers_any(&orders.retired_disks)) {
-                let retired = orders.retired_disks.clone();
-                self.change_directories(move |directories| directories.let_go(&retired)).await?;
-            }
-            self.books.beat.retired_disks = orders.retired_disks.clone();
             self.obey(orders);
         }
     }
 
-    async fn change_directories(
-        &mut self,
-        change: impl FnOnce(&mut DataDirectories) -> Result<()> + Send + 'static,
-    ) -> Result<()> {
-        let Some(mut directories) = self.directories.take() else { return Ok(()) };
-        let changed = tokio::task::spawn_blocking(move || (change(&mut directories), directories));
-        let (outcome, directories) = changed.await.map_err(|cause| ErrorKind::Other.because(cause))?;
-        self.directories = Some(directories);
-        outcome
+    /// It does not wait, because a disk may hang.
+    fn record_retirements(&mut self, retired: Vec<u64>) {
+        let (told, recorded) = &mut self.books.retirements;
+        if let Some(directories) = self.directories.clone().filter(|_| *told != retired) {
+            let recorded = recorded.clone();
+            told.clone_from(&retired);
+            spawn_blocking(move || {
+                directories
+                    .lock()
+                    .unwrap()
+                    .let_go(&retired)
+                    .unwrap_or_else(|error| tracing::warn!(%error, "cannot record a retirement"));
+                recorded.lock().unwrap().extend(retired);
+            });
+        }
     }
 
     fn begin_report(&mut self) {
@@ -173,10 +185,11 @@ impl Heartbeats {
         if orders.send_report {
             return self.begin_report();
         }
-        if self.books.closed_disks != orders.closed_disks {
+        if self.books.closed_disks.as_ref() != Some(&orders.closed_disks) {
             self.shards.iter().for_each(|shard| shard.order(Order::CloseDisks(orders.closed_disks.clone())));
-            self.books.closed_disks = orders.closed_disks;
+            self.books.closed_disks = Some(orders.closed_disks);
         }
+        self.record_retirements(orders.retired_disks);
         if orders.reclaim && !std::mem::replace(&mut self.books.has_reclaimed, true) {
             self.shards.iter().for_each(|shard| shard.order(Order::Reclaim));
         }

@@ -199,7 +199,8 @@ impl Node {
             Heartbeats {
                 control: control.clone(),
                 node,
-                directories,
+                history: directories.as_ref().map_or(0, DataDirectories::history),
+                directories: directories.map(|it| Arc::new(it.into())),
                 shards: shards.clone(),
                 events,
                 scheduler,

@@ -48,6 +48,8 @@ pub struct State {
     pub jobs: Jobs,
     /// Set by an operator.
     pub is_in_safe_mode: bool,
+    /// The trash of a restored backup may hold files that were later taken out of it, so it gets a full life.
+    pub restored_unix_ms: u64,
     replies: Replies,
     /// The pieces so far of a backup that is being restored.
     restoring: Vec<Arc<ByteBuf>>,
@@ -114,6 +116,7 @@ impl State {
                 if !self.lineage.is_founded() {
                     self.leases = Leases::new(FIRST_INCARNATION);
                 }
+                self.restoring.clear();
                 self.lineage.begin_reign(&begin, self.leases.last())?;
             }
             Request::AcquireLease(acquire) => return Ok(wire::Lease { token: self.acquire(&acquire)?.0 }.into()),
@@ -123,7 +126,7 @@ impl State {
             Request::ForgetNode(forget) => self.forget_node(NodeId(forget.node), effects)?,
             Request::RetireDisk(retire) => self.retire_disk(&retire)?,
             Request::SetSafeMode(set) => self.is_in_safe_mode = set.on,
-            Request::RestorePiece(piece) => self.restore(*piece)?,
+            Request::RestorePiece(piece) => self.restore(*piece, now)?,
             Request::SubmitJob(submit) => self.submit(*submit, fences)?,
             Request::FinishJob(finish) => self.finish(*finish, now)?,
             other => return Err(wire::unsupported(&other)),

@@ -18,7 +18,7 @@ impl io::Read for Pieces<'_> {
 }
 
 impl State {
-    pub(super) fn restore(&mut self, piece: wire::RestorePiece) -> Result<()> {
+    pub(super) fn restore(&mut self, piece: wire::RestorePiece, now: u64) -> Result<()> {
         let mut pieces = std::mem::take(&mut self.restoring);
         if !piece.replace && (self.tree.usage() != <_>::default() || self.tree.references.block_count() > 0) {
             let cause = "the cluster has files; pass --force to go back to the backup, and lose all that came after it";
@@ -26,7 +26,7 @@ impl State {
         }
         pieces.retain(|_| piece.offset > 0);
         if pieces.iter().map(|piece| piece.len() as u64).sum::<u64>() != piece.offset {
-            return Err(ErrorKind::Conflict.because("another restore has begun meanwhile"));
+            return Err(ErrorKind::Conflict.because("the leader changed or another restore began meanwhile; try again"));
         }
         let is_last = piece.offset + piece.bytes.len() as u64 >= piece.length;
         pieces.push(Arc::new(piece.bytes.into()));
@@ -35,7 +35,7 @@ impl State {
             return Ok(());
         }
         let backup = snapshot::read(|| Pieces(pieces.iter().map(|piece| &piece[..]).collect()));
-        self.adopt(backup.context(|| "the backup")?.1)
+        self.adopt(Self { restored_unix_ms: now, ..backup.context(|| "the backup")?.1 })
     }
 
     fn adopt(&mut self, mut backup: Self) -> Result<()> {

@@ -1,7 +1,7 @@
 //! Hands out copies, the most endangered blocks first. Repair, drains and rebalancing all come through here.
 
 use super::examine::{Class, Standing};
-use super::{BLOCKS_PER_STEP, Catalog, GRACE, Healer, Hold};
+use super::{Catalog, GRACE, Healer, Hold};
 use crate::{Replica, placement};
 use shardmill_base::limits::{KIB, MIB};
 use shardmill_base::{BlockId, NodeId};
@@ -9,6 +9,7 @@ use std::{collections::HashMap, time::Instant};
 
 /// Enough that a node never idles between heartbeats, and little enough that an urgent block waits only seconds.
 const QUEUED_BYTES_MAX: u64 = 256 * MIB as u64;
+const BLOCKS_PER_PLAN: usize = 500;
 /// What a small block counts as.
 const COPY_BYTES_MIN: u64 = 256 * KIB as u64;
 
@@ -26,6 +27,8 @@ pub struct Copies {
     under_way: HashMap<BlockId, Copy>,
     sending_bytes: HashMap<NodeId, u64>,
     receiving: HashMap<NodeId, u32>,
+    /// Where planning goes on in each class.
+    cursors: [BlockId; Class::COUNT],
 }
 
 impl Copies {
@@ -56,14 +59,16 @@ impl Healer {
         let classes = [Class::Endangered, Class::Short, Class::Misplaced];
         let classes = classes.into_iter().take(if only_endangered { 1 } else { classes.len() });
         for class in classes.filter(|_| self.hold == Hold::None).collect::<Vec<_>>() {
-            let blocks: Vec<_> = self.classes[class as usize].iter().take(BLOCKS_PER_STEP).copied().collect();
-            for block in blocks {
+            // Round and round, so that blocks whose sources are busy hold up no others.
+            let (all, next) = (&self.classes[class as usize], self.copies.cursors[class as usize]);
+            for block in all.range(next..).chain(all.range(..next)).take(BLOCKS_PER_PLAN).copied().collect::<Vec<_>>() {
                 let has_room = |(&node, site): (&NodeId, &crate::Site)| {
                     site.is_up() && self.copies.sending_bytes(node) < QUEUED_BYTES_MAX
                 };
                 if !self.sites.iter().any(has_room) {
                     return;
                 }
+                self.copies.cursors[class as usize] = block;
                 match self.standing(catalog, block).filter(|standing| self.classify(block, standing) == Some(class)) {
                     Some(standing) => self.plan_copy(block, class, &standing),
                     None => drop(self.examine(catalog, block, false)),
@@ -75,7 +80,11 @@ impl Healer {
     fn plan_copy(&mut self, block: BlockId, class: Class, standing: &Standing) {
         let Self { sites, copies, random, moves, .. } = self;
         let Standing { length, wanted, ref replicas, ref sources, .. } = *standing;
-        let from = sources.iter().min_by_key(|source| (copies.sending_bytes(source.node), random.u32(..)));
+        let lag_limit = placement::lag_limit(sites);
+        let lags =
+            |it: &Replica| sites[&it.node].disks.get(usize::from(it.disk)).is_some_and(|disk| disk.latency > lag_limit);
+        let from =
+            sources.iter().min_by_key(|source| (lags(source), copies.sending_bytes(source.node), random.u32(..)));
         let Some(&from) = from.filter(|from| copies.sending_bytes(from.node) < QUEUED_BYTES_MAX) else { return };
         let (good, planned) = (standing.good_nodes(), moves.target(block).filter(|_| class == Class::Misplaced));
         let can_take = |(&node, site): (&NodeId, &crate::Site)| {

@@ -70,7 +70,7 @@ impl Healer {
         let class = standing.as_ref().and_then(|standing| self.classify(block, standing));
         self.file_under(block, class);
         let relies_on_leaver = |standing: &Standing| standing.sources.iter().any(|replica| self.is_leaving(replica));
-        match class.is_some() && standing.as_ref().is_some_and(relies_on_leaver) {
+        match class.is_some_and(|class| class != Class::Misplaced) && standing.as_ref().is_some_and(relies_on_leaver) {
             true => self.stranded.insert(block),
             false => self.stranded.remove(&block),
         };
@@ -105,7 +105,8 @@ impl Healer {
         if sources.is_empty() {
             return Some(Class::Missing);
         }
-        let is_short = good.len() < *wanted && good.len() < self.sites.values().filter(|it| !it.is_draining).count();
+        let is_short =
+            good.len() < *wanted && good.len() < self.sites.values().filter(|it| !it.is_draining).count().max(1);
         let rack = |replica: &Replica| &self.sites[&replica.node].rack;
         let wants_another_rack = *wanted > 1
             && good.first().map(rack).is_some_and(|only| {

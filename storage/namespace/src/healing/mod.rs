@@ -23,7 +23,9 @@ use std::time::{Duration, Instant};
 const GRACE: Duration = Duration::from_secs(3);
 /// Each call to [`Healer::work`] holds up the control plane, so it looks at no more blocks than this.
 const BLOCKS_PER_STEP: usize = 1000;
-const DELETES_PER_HEARTBEAT: usize = 10_000;
+const DELETES_PER_HEARTBEAT: usize = 5_000;
+/// With more blocks than this in doubt, no node or disk is said to be free to go, to save looking at each.
+const DOUBTS_MAX: usize = 10_000;
 /// Blocks that could not be helped are looked at again after this, and after as long again for each 100,000 of them.
 const WAITING_RETRY: Duration = Duration::from_secs(5);
 
@@ -126,7 +128,6 @@ impl Healer {
         if standing(site) != earlier {
             if !site.is_up() {
                 self.abandon_copies(node);
-                self.recall_deletes(node);
             }
             self.sweep_soon();
         }
@@ -144,20 +145,7 @@ impl Healer {
 
     pub fn set_hold(&mut self, hold: Hold) {
         if std::mem::replace(&mut self.hold, hold) != hold {
-            self.sites.keys().copied().collect::<Vec<_>>().into_iter().for_each(|node| self.recall_deletes(node));
             self.sweep_soon();
-        }
-    }
-
-    /// An order that waits may outlive its reason: the replica may by then be the last.
-    fn recall_deletes(&mut self, node: NodeId) {
-        for (block, shard) in self.orders.get_mut(&node).map(|it| std::mem::take(&mut it.delete)).unwrap_or_default() {
-            self.replicas.change(block, |replicas| {
-                replicas
-                    .iter_mut()
-                    .filter(|it| (it.node, it.shard) == (node, shard))
-                    .for_each(|it| it.is_doomed = false);
-            });
         }
     }
 
@@ -293,12 +281,25 @@ impl Healer {
     }
 
     /// Each order is given once.
-    pub fn take_orders(&mut self, node: NodeId) -> NodeOrders {
+    pub fn take_orders(&mut self, catalog: &impl Catalog, node: NodeId) -> NodeOrders {
         let Some(orders) = self.orders.get_mut(&node).filter(|_| self.hold != Hold::Frozen) else {
             return <_>::default();
         };
-        let delete = orders.delete.split_off(orders.delete.len().saturating_sub(DELETES_PER_HEARTBEAT));
-        NodeOrders { delete, copy: std::mem::take(&mut orders.copy) }
+        let mut delete = orders.delete.split_off(orders.delete.len().saturating_sub(DELETES_PER_HEARTBEAT));
+        let copy = std::mem::take(&mut orders.copy);
+        // An order that has waited may have outlived its reason: the replica may by now be needed.
+        delete.retain(|&(block, shard)| {
+            let standing = catalog.references().contains(block).then(|| self.standing(catalog, block)).flatten();
+            let is_needed = standing.is_some_and(|standing| self.classify(block, &standing).is_some());
+            if is_needed {
+                let is_it = |replica: &&mut Replica| (replica.node, replica.shard) == (node, shard);
+                self.replicas
+                    .change(block, |replicas| replicas.iter_mut().filter(is_it).for_each(|it| it.is_doomed = false));
+                self.touch(block);
+            }
+            !is_needed
+        });
+        NodeOrders { delete, copy }
     }
 
     pub fn health(&self) -> Health {
@@ -315,6 +316,7 @@ impl Healer {
     pub fn can_lose(&self, node: NodeId, disk: Option<u16>) -> bool {
         let is_there = |replica: &Replica| replica.node == node && disk.is_none_or(|disk| disk == replica.disk);
         let mut unsure = self.stranded.iter().chain(&self.unexamined);
-        self.health().is_current && !unsure.any(|&block| self.known(block).iter().any(is_there))
+        let are_few = self.stranded.len() + self.unexamined.len() <= DOUBTS_MAX;
+        self.health().is_current && are_few && !unsure.any(|&block| self.known(block).iter().any(is_there))
     }
 }

@@ -65,7 +65,7 @@ impl World {
         self.now += Duration::from_secs(1);
         while self.healer.work(&self.files, self.now) {}
         for node in self.healer.sites.iter().filter(|(_, site)| site.is_up()).map(|(&it, _)| it).collect::<Vec<_>>() {
-            let NodeOrders { delete, mut copy } = self.healer.take_orders(node);
+            let NodeOrders { delete, mut copy } = self.healer.take_orders(&self.files, node);
             self.travelling.append(&mut copy);
             for (block, shard) in delete {
                 self.held.remove(&(block.serial, node.0));
@@ -198,4 +198,25 @@ fn no_order_of_events_takes_a_block_below_what_it_wants() {
         world.settle();
         assert!((0..9).all(|serial| world.holders(serial).len() == wanted(serial)), "seed {seed}");
     }
+}
+
+#[test]
+fn a_delete_that_has_waited_is_withdrawn_once_its_replica_is_needed() {
+    let mut world = World::new("aa");
+    world.put(1, 1, &[1, 2]);
+    while world.healer.work(&world.files, world.now) {}
+    let keeper = world.healer.known(block(1)).into_iter().find(|replica| !replica.is_doomed).unwrap().node.0;
+    world.set(keeper, Presence::Dead);
+    world.settle();
+    assert!(world.holders(1) == [1, 2] && world.healer.health().missing == 0);
+}
+
+#[test]
+fn the_last_node_is_never_drained() {
+    let mut world = World::new("ab");
+    world.put(1, 2, &[1, 2]);
+    world.healer.update_site(NodeId(1), |site| site.is_draining = true);
+    world.healer.remove_site(NodeId(2));
+    world.settle();
+    assert!(!world.healer.can_lose(NodeId(1), None));
 }

@@ -54,6 +54,9 @@ async fn wait_for_move(
             match is_done(named(status, &id)?)? {
                 false if status.safe_mode == SafeMode::On => Err(ErrorKind::Conflict
                     .because("nothing is copied in safe mode; `shardmill cluster safemode off` ends it")),
+                false if status.replicas_possible() == 0 => {
+                    Err(ErrorKind::Conflict.because("no node or disk is left to copy to; add one"))
+                }
                 is_done => Ok(is_done),
             }
         };

@@ -121,7 +121,8 @@ impl Transfer {
         let bytes = match &self.planned {
             _ if is_same => {
                 self.bar.0.inc(length);
-                return Ok(self.skipped.update(|skipped| skipped + 1));
+                self.skipped.update(|skipped| skipped + 1);
+                return Ok(());
             }
             Some(planned) => {
                 planned.borrow_mut().push(destination.into());
