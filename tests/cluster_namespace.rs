@@ -49,7 +49,8 @@ fn trees_go_in_and_come_out_whole_and_merge() {
     cluster.run("mkdir -p tree/empty/too && ln -s 0/7 tree/link");
     assert_eq!(cluster.json("shardmill fs put -r tree /in/")["files"], 151);
     cluster.fails("shardmill fs put tree /other", 1, "-r");
-    cluster.fails("shardmill fs put -r tree /in/tree", 4, "--force");
+    cluster.fails("shardmill fs put -r tree/0 other/0 /in/", 3, "other/0");
+    assert!(cluster.text("(shardmill fs put -r tree /in/tree) 2>&1 | tail -1").contains("151 files were not copied"));
     cluster.write("more/0/new", "new");
     cluster.run("shardmill fs put -r more /in/tree");
     cluster.run("shardmill fs cp -r /in/tree /copy");
@@ -165,4 +166,28 @@ fn safe_mode_stops_changes_across_a_restart_and_allows_reads() {
     cluster.run("shardmill cluster safemode off");
     wait.succeed();
     cluster.run("shardmill fs rm /file");
+}
+
+#[test]
+fn one_bad_file_stops_no_other_and_nothing_is_written_through_a_link() {
+    let cluster = one_node();
+    ["t/a", "t/z", "u/t/a", "outside"].into_iter().for_each(|name| cluster.write(name, name));
+    cluster.fails("ln -s nowhere t/dangling; shardmill fs sync t mill:/t", 3, "t/dangling");
+    cluster.fails("mkdir out; ln -s ../outside out/a; shardmill fs sync mill:/t out", 4, "not a plain file");
+    assert!(cluster.read("out/z") == b"t/z" && cluster.read("outside") == b"outside");
+    cluster.fails("shardmill fs put -r --force t u/t /both/", 4, "two sources");
+}
+
+#[test]
+fn what_a_glob_finds_goes_into_the_destination_however_little_it_is() {
+    let cluster = one_node();
+    cluster.write("one.log", "1");
+    cluster.run("shardmill fs put 'o*.log' /s");
+    cluster.run("shardmill fs mv '/s/*.log' /archive");
+    cluster.run("shardmill fs get '/{s,archive}/[^x]*' out");
+    cluster.run("shardmill fs get -r /archive .");
+    cluster.run("shardmill fs cp /archive/one.log /new/.");
+    assert_eq!(cluster.text("shardmill fs ls '/*/*'"), "/archive/one.log\n/new/one.log\n");
+    assert!(cluster.read("out/one.log") == b"1" && cluster.read("archive/one.log") == b"1");
+    cluster.run("shardmill fs rm -f /absent '/s/*'");
 }

@@ -56,12 +56,12 @@ fn status_shows_a_dead_node() {
 fn benchmarks_move_the_bytes_asked_for_and_leave_nothing() {
     let cluster = Cluster::start(2, Cluster::SMALL_NODE);
     for (load, operations) in [
-        ("write --file-size 3M", 3),
-        ("read --read-size 1M", 8),
+        ("write --file-size 3MB", 3),
+        ("read --read-size 1MB", 8),
         ("shuffle --maps 4 --partitions 4", 4),
-        ("create --files 8 --file-size 1M", 8),
+        ("create --files 8 --file-size 1MB", 8),
     ] {
-        let size = if load.starts_with("create") { "" } else { "--size 8M" };
+        let size = if load.starts_with("create") { "" } else { "--size 8MB" };
         for phase in cluster.json(&format!("shardmill bench {load} {size}"))["phases"].as_array().unwrap() {
             assert!(phase["bytes"] == 8_000_000 && phase["operations"] == operations, "{phase}");
             assert!(

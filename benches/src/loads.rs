@@ -55,7 +55,7 @@ impl Load {
     pub async fn create(&self, cluster: &ClusterFile, file_bytes: u64, replicas: u8) -> Result<Measurement> {
         let (count, chunk) = (self.count(file_bytes)?, random_chunk());
         if file_bytes > CHUNK_BYTES as u64 {
-            return Err(ErrorKind::Invalid.because("--file-size may be at most 4M; `bench write` takes larger ones"));
+            return Err(ErrorKind::Invalid.because("--file-size may be at most 4MB; `bench write` takes larger ones"));
         }
         let directory = format!("/bench-{:08x}", fastrand::u32(..));
         let clients: Arc<[_]> = (0..self.clients).map(|_| Client::connect(cluster)).collect();

@@ -1,19 +1,11 @@
 //! Lists directories, trees, globs and the trash, a page at a time.
 
-use crate::Client;
+use crate::globs::LIKE_A_SHELL;
+use crate::{Client, Glob};
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use glob::{MatchOptions, Pattern};
+use glob::Pattern;
 use shardmill_base::{ErrorKind, Result};
 use shardmill_rpc::wire::{self, Entry, Trashed};
-
-/// `*` and `?` match neither `/` nor a leading dot.
-pub const LIKE_A_SHELL: MatchOptions =
-    MatchOptions { case_sensitive: true, require_literal_separator: true, require_literal_leading_dot: true };
-
-/// The glob that `text` spells, if it spells one.
-pub fn glob_pattern(text: &str) -> Option<Pattern> {
-    Pattern::new(text).ok().filter(|_| text.contains(['*', '?', '[']))
-}
 
 /// A directory that a walk is part of the way through.
 struct Level {
@@ -73,12 +65,27 @@ impl Client {
 
     /// What has that very path, or else what matches it as a glob. It is an error if nothing does.
     pub async fn glob(&self, pattern: &str, with_blocks: bool) -> Result<Vec<Entry>> {
-        let stat = async |path: String| self.control.call(wire::Stat { path, with_blocks }).await;
-        let missing = match stat(pattern.into()).await {
-            Err(missing) if missing.kind == ErrorKind::NotFound && glob_pattern(pattern).is_some() => missing,
-            found => return Ok(vec![found?]),
+        let found = self.control.call(wire::Stat { path: pattern.into(), with_blocks }).await;
+        // A glob's braces may be longer than any name.
+        let may_be_glob =
+            |error: &shardmill_base::Error| matches!(error.kind, ErrorKind::NotFound | ErrorKind::Invalid);
+        let Some(glob) =
+            Glob::parse(pattern).filter(|_| pattern.starts_with('/') && found.as_ref().is_err_and(may_be_glob))
+        else {
+            return Ok(vec![found?]);
         };
-        // One name at a time, so that only directories on the way are listed.
+        let (mut matches, mut seen) = (Vec::new(), std::collections::HashSet::new());
+        for pattern in glob.0 {
+            matches.extend(
+                self.expand(pattern.as_str(), with_blocks).await?.into_iter().filter(|it| seen.insert(it.path.clone())),
+            );
+        }
+        if matches.is_empty() { found.map(|entry| vec![entry]) } else { Ok(matches) }
+    }
+
+    /// One name at a time, so that only directories on the way are listed.
+    async fn expand(&self, pattern: &str, with_blocks: bool) -> Result<Vec<Entry>> {
+        let stat = async |path: String| self.control.call(wire::Stat { path, with_blocks }).await;
         let mut matches = vec![stat("/".into()).await?];
         for part in pattern.split('/').filter(|part| !part.is_empty()) {
             if part == "**" {
@@ -94,7 +101,7 @@ impl Client {
                 continue;
             }
             for parent in std::mem::take(&mut matches).into_iter().filter(|entry| entry.is_directory) {
-                let Some(wanted) = glob_pattern(part) else {
+                let Some(wanted) = Pattern::new(part).ok().filter(|_| part.contains(['*', '?', '['])) else {
                     match stat(format!("{}/{part}", parent.path)).await {
                         Err(error) if error.kind == ErrorKind::NotFound => {}
                         found => matches.push(found?),
@@ -106,7 +113,7 @@ impl Client {
             }
         }
         matches.retain(|entry| entry.is_directory || !pattern.ends_with('/'));
-        Some(matches).filter(|matches| !matches.is_empty()).ok_or(missing)
+        Ok(matches)
     }
 
     /// What is in the trash, oldest first.

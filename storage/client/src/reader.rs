@@ -141,7 +141,7 @@ impl OpenFile {
                 (_, Err(fault), place) => {
                     tracing::info!(file = self.name, node = place.address, %fault, "a replica failed a read");
                     nodes.read_badly(place.node);
-                    faults.push(fault);
+                    faults.push(fault.blame(shardmill_base::NodeId(place.node)));
                 }
             }
         }
@@ -175,9 +175,10 @@ impl OpenFile {
         let kind = faults.iter().find(|fault| !is_gone(fault)).map_or(ErrorKind::DataLost, |fault| fault.kind);
         let causes: Vec<_> = faults.iter().map(|fault| fault.message.as_str()).collect();
         let causes = if causes.is_empty() { "no running node has it".into() } else { causes.join("; ") };
-        kind.because(format!(
+        let error = kind.because(format!(
             "{}: no replica of block {block} can be read ({causes}); see `shardmill fs check`",
             self.name
-        ))
+        ));
+        Error { node: faults.iter().find_map(|fault| fault.node), ..error }
     }
 }

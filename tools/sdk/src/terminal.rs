@@ -12,6 +12,8 @@ use tracing_subscriber::EnvFilter;
 
 /// These threads carry connections and control traffic only.
 const RUNTIME_THREADS_MAX: usize = 4;
+/// A command that has not stopped this long after Ctrl-C is stuck, as in a write to a full pipe.
+const CLEAN_UP_MAX: std::time::Duration = std::time::Duration::from_secs(5);
 
 /// The options of every command.
 #[derive(Default, clap::Args)]
@@ -29,9 +31,13 @@ pub struct Terminal {
     pub handles_signals: bool,
 }
 
-/// Reads `512MiB`, `2G` or a number of bytes.
+/// Reads `512MiB`, `2G`, `2GB` or a number of bytes. A lone letter is binary, as in `sort`, `dd` and HDFS.
 pub fn parse_size(text: &str) -> Result<u64, String> {
-    text.parse::<ByteSize>().map(|size| size.0).map_err(|_| "expected a size such as 512MiB or 2G".into())
+    let suffix = if text.to_ascii_uppercase().ends_with(['K', 'M', 'G', 'T', 'P']) { "iB" } else { "" };
+    format!("{text}{suffix}")
+        .parse::<ByteSize>()
+        .map(|size| size.0)
+        .map_err(|_| "expected a size such as 512MiB or 2G".into())
 }
 
 /// For example `in 2.00s (1.0 GiB/s)`.
@@ -89,7 +95,14 @@ impl Terminal {
         let run = async {
             // Without a handler, a file size limit would kill the process instead of failing its write.
             let _file_too_large = signal(SignalKind::from_raw(Signal::XFSZ.as_raw()))?;
-            let stop = stop_signal()?;
+            let (stop, stuck) = (stop_signal()?, stop_signal()?);
+            if !self.handles_signals {
+                tokio::spawn(async {
+                    let signal = stuck.await;
+                    tokio::time::sleep(CLEAN_UP_MAX).await;
+                    std::process::exit(128 + signal)
+                });
+            }
             let outcome = tokio::select! {
                 outcome = command(&self) => outcome.map(|()| 0),
                 signal = stop, if !self.handles_signals => {

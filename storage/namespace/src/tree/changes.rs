@@ -46,7 +46,9 @@ impl Tree {
     /// Checks that `path` is free or may be replaced, and returns the stored bytes that replacing it frees.
     fn check_free(&self, path: &TreePath, replace: bool) -> Result<u64> {
         match self.find(path)?.inode {
-            Some(Inode::Directory(_)) => Err(conflict(path, "it is a directory; end the path with / to write into it")),
+            Some(Inode::Directory(_)) => {
+                Err(conflict(path, "it is a directory, which no file replaces; end a destination with / to go into it"))
+            }
             Some(Inode::File(_)) if !replace => Err(conflict(path, "the file exists; pass --force to replace it")),
             Some(Inode::File(file)) => Ok(file.stored_bytes()),
             None => Ok(0),

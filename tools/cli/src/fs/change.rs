@@ -1,7 +1,7 @@
 //! The `fs` commands that change the namespace and move no data.
 
 use super::transfer::Transfer;
-use super::{FILES_AT_ONCE, cluster_path, expand, files, join, needs_recursive, show, tree};
+use super::{FILES_AT_ONCE, cluster_path, expand, files, is_globbed, join, names, needs_recursive, show, tree};
 use futures::{StreamExt, TryStreamExt, stream};
 use shardmill_base::{ErrorKind, Result};
 use shardmill_client::{Checker, Client, Entry, Joining, Removal};
@@ -30,7 +30,7 @@ pub struct SetReplicas {
     /// Paths or globs. A directory stands for every file below it
     #[arg(required = true, value_name = "PATH", value_parser = cluster_path)]
     paths: Vec<String>,
-    /// Wait until each block has that many, or one on every node
+    /// Wait until each block has at least that many, or one on every node
     #[arg(short, long)]
     wait: bool,
 }
@@ -53,11 +53,14 @@ pub struct Remove {
     #[arg(required = true, value_name = "PATH", value_parser = cluster_path)]
     paths: Vec<String>,
     /// Remove a directory with everything in it
-    #[arg(short, long)]
+    #[arg(short, short_alias = 'R', long)]
     recursive: bool,
     /// Remove for good, and free the space now
     #[arg(long)]
     skip_trash: bool,
+    /// Pass over paths that do not exist
+    #[arg(short, long)]
+    force: bool,
 }
 
 /// Whether sources go into `destination` under their own names. A lone directory merges with it instead.
@@ -67,9 +70,9 @@ pub async fn goes_into(client: &Client, sources: usize, merges: bool, destinatio
         || (!merges && client.stat(destination).await.is_ok_and(|it| it.is_directory))
 }
 
-/// With --force, the second of two files of one name would replace the first.
-pub fn check_distinct(seen: &mut HashSet<String>, name: &str, merges: bool) -> Result<()> {
-    match seen.insert(name.into()) || merges {
+/// With --force, the second of two sources of one name would replace the first's files.
+pub fn check_distinct(seen: &mut HashSet<String>, name: &str) -> Result<()> {
+    match seen.insert(name.into()) {
         true => Ok(()),
         false => Err(ErrorKind::Conflict.because(format!("two sources would both become {name}"))),
     }
@@ -81,7 +84,7 @@ async fn place(client: &Client, sources: Vec<Entry>, destination: &str, merges: 
         (goes_into(client, sources.len(), merges && sources[0].is_directory, destination).await, HashSet::new());
     let place = |source: Entry| {
         let path = if into { join(destination, source.name()) } else { destination.into() };
-        check_distinct(&mut names, &path, merges && source.is_directory).map(|()| (source, path))
+        check_distinct(&mut names, &path).map(|()| (source, path))
     };
     sources.into_iter().map(place).collect()
 }
@@ -93,27 +96,33 @@ fn outermost(mut entries: Vec<Entry>) -> Vec<Entry> {
     entries
 }
 
-pub async fn rename(client: &Client, Move { sources, destination, force }: Move) -> Result<()> {
-    let moves = place(client, outermost(expand(client, &sources, false).await?), &destination, false).await?;
+impl Move {
+    async fn find(&self, client: &Client) -> Result<(Vec<Entry>, String)> {
+        let sources = expand(client, &self.sources, false).await?;
+        let into = is_globbed(&self.sources, &sources);
+        Ok((sources, if into { join(&self.destination, "") } else { self.destination.clone() }))
+    }
+}
+
+pub async fn rename(client: &Client, paths: Move) -> Result<()> {
+    let ((sources, destination), force) = (paths.find(client).await?, paths.force);
+    let moves = place(client, outermost(sources), &destination, false).await?;
     let rename = async |(source, to): &(Entry, String)| client.rename(&source.path, to, force).await;
     stream::iter(&moves).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, rename).await
 }
 
 pub async fn copy(client: &Client, paths: Move, recursive: bool, terminal: &Terminal) -> Result<()> {
-    let (sources, transfer) = (expand(client, &paths.sources, false).await?, Transfer::new(paths.force));
+    let ((sources, destination), transfer) = (paths.find(client).await?, Transfer::new(paths.force));
     if let Some(directory) = sources.iter().find(|source| source.is_directory && !recursive) {
         return Err(needs_recursive(&directory.path));
     }
-    copy_all(client, sources, &paths.destination, &transfer).await?;
+    copy_all(client, sources, &destination, &transfer).await?;
     transfer.summarize("copied to", &paths.destination, false, terminal)
 }
 
 pub async fn copy_all(client: &Client, sources: Vec<Entry>, destination: &str, transfer: &Transfer) -> Result<()> {
     let joining = Joining { replace: transfer.replaces(), keep_time: transfer.is_sync(), remove_sources: false };
     for (source, to) in place(client, sources, destination, true).await? {
-        let names = |path: &str| {
-            path.split('/').filter(|name| !matches!(*name, "" | ".")).map(String::from).collect::<Vec<_>>()
-        };
         if source.is_directory && names(&to).starts_with(&names(&source.path)) {
             return Err(ErrorKind::Invalid.because(format!("{} cannot be copied into itself", source.path)));
         }
@@ -129,13 +138,21 @@ pub async fn copy_all(client: &Client, sources: Vec<Entry>, destination: &str, t
             let copy = async { client.join(&[&entry.path], to, joining).await.map(|()| entry.length) };
             transfer.file(to, entry.length, is_same, copy).await
         };
-        tree(client, source, false).try_for_each_concurrent(FILES_AT_ONCE, copy).await?;
+        tree(client, source, false)
+            .try_for_each_concurrent(FILES_AT_ONCE, |entry| transfer.attempt(copy(entry)))
+            .await?;
     }
     Ok(())
 }
 
 pub async fn concatenate(client: &Client, paths: Move, remove_sources: bool) -> Result<()> {
-    let sources: Vec<_> = expand(client, &paths.sources, false).await?.into_iter().map(|source| source.path).collect();
+    if paths.destination.ends_with('/') {
+        return Err(ErrorKind::Invalid.because(format!("{}: give the joined file a name", paths.destination)));
+    }
+    // A glob must not take in the result of an earlier run.
+    let is_named = paths.sources.iter().any(|source| names(source) == names(&paths.destination));
+    let sources = expand(client, &paths.sources, false).await?.into_iter().map(|source| source.path);
+    let sources: Vec<_> = sources.filter(|source| is_named || names(source) != names(&paths.destination)).collect();
     client.join(&sources, &paths.destination, Joining { replace: paths.force, remove_sources, keep_time: false }).await
 }
 
@@ -146,8 +163,15 @@ pub async fn set_replicas(client: &Client, SetReplicas { replicas, paths, wait }
     if wait {
         let (checker, mut files) = (Checker::new(client, false).await?, files(client, roots, false));
         while let Some(file) = files.try_next().await? {
-            while super::check::examine(&checker, client.locate(&file.path).await?).await.is_affected() {
-                tokio::time::sleep(WAIT_INTERVAL).await;
+            loop {
+                match super::check::examine(&checker, client.locate(&file.path).await?).await {
+                    finding if finding.missing > 0 => {
+                        return Err(ErrorKind::DataLost
+                            .because(format!("{}: a block is missing; see `shardmill fs check`", file.path)));
+                    }
+                    finding if finding.is_affected() => tokio::time::sleep(WAIT_INTERVAL).await,
+                    _ => break,
+                }
             }
         }
     }
@@ -161,8 +185,12 @@ pub async fn quota(client: &Client, Quota { directory, size, clear }: Quota, ter
     show::quota(&client.stat(&directory).await?, terminal)
 }
 
-pub async fn remove(client: &Client, Remove { paths, recursive, skip_trash }: Remove) -> Result<()> {
-    let mut doomed = expand(client, &paths, false).await?;
+pub async fn remove(client: &Client, Remove { paths, recursive, skip_trash, force }: Remove) -> Result<()> {
+    let find = async |path: &String| match client.glob(path, false).await {
+        Err(missing) if missing.kind == ErrorKind::NotFound && force => Ok(Vec::new()),
+        found => found,
+    };
+    let mut doomed = stream::iter(&paths).map(find).buffered(FILES_AT_ONCE).try_concat().await?;
     doomed.sort_by(|a, b| b.path.cmp(&a.path));
     doomed.dedup_by(|a, b| a.path == b.path);
     let doomed = if recursive { outermost(doomed) } else { doomed };

@@ -23,7 +23,7 @@ pub struct Options {
 pub struct Finding {
     file: Entry,
     short: usize,
-    missing: usize,
+    pub missing: usize,
     faults: Vec<String>,
 }
 

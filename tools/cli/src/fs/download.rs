@@ -1,9 +1,9 @@
 //! `shardmill fs get` and `cat`, and the half of `sync` that comes out of the cluster.
 
 use super::transfer::{FILE_MEMORY_BYTES, Transfer};
-use super::{FILES_AT_ONCE, change, cluster_path, expand, needs_recursive, tree};
+use super::{FILES_AT_ONCE, change, cluster_path, expand, is_globbed, needs_recursive, tree};
 use futures::{StreamExt, TryStreamExt};
-use shardmill_base::{Context, Result};
+use shardmill_base::{Context, ErrorKind, Result};
 use shardmill_client::local::{LocalOutput, LocalTarget, Scratch};
 use shardmill_client::{Client, Entry, FileReader, unblock};
 use shardmill_sdk::terminal::{Terminal, parse_size};
@@ -25,7 +25,7 @@ pub struct Options {
     /// Where it goes, a directory to put it into, or - for standard output
     local: PathBuf,
     /// Copy directories, merging them into what is there
-    #[arg(short, long)]
+    #[arg(short, short_alias = 'R', long)]
     recursive: bool,
     /// Replace files that exist
     #[arg(long)]
@@ -40,14 +40,18 @@ pub struct CatOptions {
     /// Skip this many bytes
     #[arg(long, value_name = "N", default_value = "0", value_parser = parse_size)]
     offset: u64,
+    /// Start this many bytes before the end
+    #[arg(long, value_name = "N", value_parser = parse_size, conflicts_with = "offset")]
+    tail: Option<u64>,
     /// Write at most this many bytes
     #[arg(long, value_name = "N", value_parser = parse_size)]
     length: Option<u64>,
 }
 
-pub async fn cat(client: &Client, CatOptions { paths, offset, length }: CatOptions) -> Result<()> {
-    let range = offset..offset.saturating_add(length.unwrap_or(u64::MAX));
-    print(client, expand(client, &paths, true).await?, range).await.map(drop)
+pub async fn cat(client: &Client, CatOptions { paths, offset, tail, length }: CatOptions) -> Result<()> {
+    let files = expand(client, &paths, true).await?;
+    let start = tail.map_or(offset, |tail| files.iter().map(|file| file.length).sum::<u64>().saturating_sub(tail));
+    print(client, files, start..start.saturating_add(length.unwrap_or(u64::MAX))).await.map(drop)
 }
 
 /// Writes `range` of the files, laid end to end, to standard output.
@@ -74,7 +78,11 @@ pub async fn get(client: &Client, options: Options, terminal: &Terminal) -> Resu
     match sources.iter().find(|source| source.is_directory && !options.recursive) {
         _ if is_printed => transfer.file("", 0, false, print(client, sources, 0..u64::MAX)).await?,
         Some(directory) => return Err(needs_recursive(&directory.path)),
-        None => all(client, sources, &options.local, &transfer).await?,
+        None => {
+            let into =
+                sources.len() > 1 || is_globbed(&options.paths, &sources) || goes_into(&sources[0], &options.local);
+            all(client, sources, &options.local, into, &transfer).await?;
+        }
     }
     transfer.summarize("got", &options.paths.join(" "), is_printed, terminal)
 }
@@ -119,13 +127,16 @@ fn make_directory(directory: &Path) -> Result<()> {
     made.context(|| format!("cannot create {}", directory.display()))
 }
 
+/// Whether a lone source goes into `to` under its own name.
+pub fn goes_into(source: &Entry, to: &Path) -> bool {
+    let last_name = to.as_os_str().as_encoded_bytes().rsplit(|&byte| byte == b'/').next();
+    matches!(last_name, Some(b"" | b"." | b"..")) || (!source.is_directory && to.is_dir())
+}
+
 /// The sources must have been listed with their blocks.
-pub async fn all(client: &Client, sources: Vec<Entry>, to: &Path, transfer: &Transfer) -> Result<()> {
-    let into =
-        Location::Local(to.into()).ends_with_slash() || sources.len() > 1 || (!sources[0].is_directory && to.is_dir());
-    let (to, is_alone, mut names) =
-        (std::path::absolute(to)?, sources.len() == 1 && !sources[0].is_directory, <_>::default());
-    sources.iter().try_for_each(|source| change::check_distinct(&mut names, source.name(), source.is_directory))?;
+pub async fn all(client: &Client, sources: Vec<Entry>, to: &Path, into: bool, transfer: &Transfer) -> Result<()> {
+    let (to, is_alone, mut names) = (std::path::absolute(to)?, !into && !sources[0].is_directory, <_>::default());
+    sources.iter().try_for_each(|source| change::check_distinct(&mut names, source.name()))?;
     if into && !transfer.is_dry_run() {
         make_directory(&to)?;
     }
@@ -142,7 +153,7 @@ pub async fn all(client: &Client, sources: Vec<Entry>, to: &Path, transfer: &Tra
         // In the walk's order, and so before the files in it.
         let made = (entry.is_directory && !transfer.is_dry_run()).then(|| make_directory(&local));
         let scratches = &scratches;
-        async move {
+        transfer.attempt(async move {
             if entry.is_directory {
                 return made.unwrap_or(Ok(()));
             }
@@ -152,11 +163,15 @@ pub async fn all(client: &Client, sources: Vec<Entry>, to: &Path, transfer: &Tra
                 if is_alone {
                     return one(client, entry, None, local.clone(), transfer).await;
                 }
+                // Only a path that the user typed may lead elsewhere, or to a device.
+                if local.symlink_metadata().is_ok_and(|found| !found.is_file()) {
+                    return Err(ErrorKind::Conflict.because(format!("{name}: it exists and is not a plain file")));
+                }
                 let (scratch, local) = scratches.borrow_mut().beside(&local)?;
                 one(client, entry, Some(scratch), local, transfer).await
             };
             transfer.file(&name, length, is_same, copy).await
-        }
+        })
     };
     placed.try_for_each_concurrent(FILES_AT_ONCE, copy).await
 }

@@ -10,7 +10,7 @@ mod upload;
 
 use futures::{Stream, StreamExt, TryStreamExt, stream};
 use shardmill_base::Result;
-use shardmill_client::{Client, Entry};
+use shardmill_client::{Client, Entry, Glob};
 use shardmill_sdk::terminal::Terminal;
 
 /// How many files one command works on at once.
@@ -54,7 +54,7 @@ pub enum Command {
         #[command(flatten)]
         paths: change::Move,
         /// Copy directories, merging them into what is there
-        #[arg(short, long)]
+        #[arg(short, short_alias = 'R', long)]
         recursive: bool,
     },
     /// Join files into one, in order and atomically. No data moves
@@ -86,17 +86,28 @@ pub struct Paths {
 }
 
 fn cluster_path(text: &str) -> Result<String, std::convert::Infallible> {
-    Ok(text.strip_prefix("mill:").unwrap_or(text).into())
+    let path = text.strip_prefix("mill:").unwrap_or(text);
+    Ok(path.strip_suffix("/.").map_or(path.into(), |directory| join(directory, "")))
 }
 
 fn join(directory: &str, name: &str) -> String {
     format!("{}/{name}", directory.trim_end_matches('/'))
 }
 
+fn names(path: &str) -> Vec<&str> {
+    path.split('/').filter(|name| !matches!(*name, "" | ".")).collect()
+}
+
 /// What each of `patterns` names. All are found before anything is done, so that a mistyped one costs nothing.
 async fn expand(client: &Client, patterns: &[String], with_blocks: bool) -> Result<Vec<Entry>> {
     let matches = stream::iter(patterns).map(|pattern| client.glob(pattern, with_blocks));
     matches.buffered(FILES_AT_ONCE).try_concat().await
+}
+
+/// Whether a glob found these. What it finds goes into a directory, even if that is only one file this time.
+fn is_globbed(patterns: &[String], found: &[Entry]) -> bool {
+    let is_itself = |pattern: &str| found.iter().any(|entry| names(&entry.path) == names(pattern));
+    patterns.iter().any(|pattern| Glob::parse(pattern).is_some() && !is_itself(pattern))
 }
 
 /// `root`, and everything below it.

@@ -15,7 +15,7 @@ pub struct ListOptions {
     #[command(flatten)]
     paths: Paths,
     /// List everything below them
-    #[arg(short, long)]
+    #[arg(short, short_alias = 'R', long)]
     recursive: bool,
     /// Show replicas, sizes and times
     #[arg(short, long)]

@@ -6,12 +6,12 @@ use bytesize::ByteSize;
 use serde_json::json;
 use shardmill_base::limits::MIB;
 use shardmill_base::packet::Hasher;
-use shardmill_base::{Budget, Context, ErrorKind, Result};
+use shardmill_base::{Budget, Context, Error, ErrorKind, Result};
 use shardmill_client::{Client, Entry, unblock};
 use shardmill_sdk::terminal::{Terminal, rate};
 use shardmill_sdk::{Bar, Location};
 use std::cell::{Cell, RefCell};
-use std::io::{BufRead, BufReader};
+use std::io::{BufRead, BufReader, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Instant, SystemTime, UNIX_EPOCH};
 
@@ -32,7 +32,7 @@ pub struct SyncOptions {
     /// Compare files by their CRC32, and not by their times
     #[arg(long)]
     checksum: bool,
-    #[command(flatten)]
+    #[command(flatten, next_help_heading = "For local sources")]
     layout: upload::Layout,
 }
 
@@ -56,6 +56,9 @@ pub struct Transfer {
     files: Cell<u64>,
     bytes: Cell<u64>,
     skipped: Cell<u64>,
+    failures: Cell<u64>,
+    /// The first, which is the command's own message unless another follows.
+    failure: RefCell<Option<Error>>,
 }
 
 fn unix_ms(time: SystemTime) -> u64 {
@@ -75,8 +78,19 @@ fn crc_of(path: &Path) -> Result<u32> {
 impl Transfer {
     pub fn new(force: bool) -> Self {
         let (replace, memory) = (if force { Replace::Always } else { Replace::Never }, Budget::new(MEMORY_BYTES));
-        let (files, bytes, skipped) = <_>::default();
-        Self { replace, planned: None, bar: Bar::new(false), memory, started: Instant::now(), files, bytes, skipped }
+        let (files, bytes, skipped, failures, failure) = <_>::default();
+        Self {
+            replace,
+            planned: None,
+            bar: Bar::new(false),
+            memory,
+            started: Instant::now(),
+            files,
+            bytes,
+            skipped,
+            failures,
+            failure,
+        }
     }
 
     pub fn replaces(&self) -> bool {
@@ -103,11 +117,32 @@ impl Transfer {
         else {
             return Ok(false);
         };
-        if self.replace == Replace::IfTimeDiffers {
+        // Earlier times are all stored as zero.
+        if self.replace == Replace::IfTimeDiffers && entry.modified_unix_ms > 0 {
             return Ok(unix_ms(about.modified()?) == entry.modified_unix_ms);
         }
         let path = local.to_owned();
         Ok(unblock(move || crc_of(&path)).await.context(|| format!("cannot read {}", local.display()))? == entry.crc)
+    }
+
+    /// One file's failure stops no other, so that a second run gets further. One that all would meet ends the transfer.
+    pub async fn attempt(&self, work: impl Future<Output = Result<()>>) -> Result<()> {
+        use ErrorKind::{Cancelled, Fenced, NoSpace, OverQuota, TooFewNodes, Unreachable};
+        let Err(error) = work.await else { return Ok(()) };
+        let is_general = matches!(error.kind, Cancelled | Fenced | NoSpace | OverQuota | TooFewNodes)
+            || (error.kind == Unreachable && error.node.is_none());
+        let show = |error: &Error| {
+            self.bar.0.suspend(|| _ = writeln!(std::io::stderr(), "shardmill: {}", printable(&error.message)))
+        };
+        if self.failures.replace(self.failures.get() + 1) == 1 {
+            self.failure.borrow().iter().for_each(show);
+        }
+        match (is_general, self.failures.get()) {
+            (true, _) => return Err(error),
+            (false, 1) => *self.failure.borrow_mut() = Some(error),
+            (false, _) => show(&error),
+        }
+        Ok(())
     }
 
     /// Runs `copy`, which returns its bytes, once there is memory for it. Unless it `is_same`, or this is a dry run.
@@ -141,6 +176,13 @@ impl Transfer {
     pub fn summarize(self, verb: &str, path: &str, output_is_taken: bool, terminal: &Terminal) -> Result<()> {
         drop(self.bar);
         let (files, bytes, skipped) = (self.files.get(), self.bytes.get(), self.skipped.get());
+        if let Some(first) = self.failure.take() {
+            return Err(match (self.failures.get(), files + skipped) {
+                (1, 0) => first,
+                (1, _) => first.kind.because(format!("{first}. The other files were copied")),
+                (failures, _) => first.kind.because(format!("{failures} files were not copied, and {files} were")),
+            });
+        }
         let mut json = json!({ "path": path, "files": files, "bytes": bytes, "skipped": skipped, "seconds": self.started.elapsed().as_secs_f64() });
         let count = if files == 1 { String::new() } else { format!("{files} files, ") };
         let unchanged = if skipped == 0 { String::new() } else { format!("; {skipped} unchanged") };
@@ -161,7 +203,7 @@ impl Transfer {
 
 fn without_slash(path: String) -> String {
     match path.trim_end_matches('/') {
-        "" => "/.".into(),
+        "" if !path.is_empty() => "/.".into(),
         trimmed => trimmed.into(),
     }
 }
@@ -177,8 +219,9 @@ pub async fn sync(client: &Client, options: SyncOptions, terminal: &Terminal) ->
         }
         (Location::Cluster(source), Location::Local(to)) => {
             let source = client.locate(&source).await?;
-            let to = if source.is_directory { to.components().collect() } else { to };
-            download::all(client, vec![source], &to, &transfer).await?;
+            let (into, to) =
+                (!source.is_directory && download::goes_into(&source, &to), to.components().collect::<PathBuf>());
+            download::all(client, vec![source], &to, into, &transfer).await?;
         }
         (Location::Cluster(source), Location::Cluster(to)) => {
             let source = client.stat(&source).await?;

@@ -1,13 +1,13 @@
 //! `shardmill fs trash`.
 
-use super::{cluster_path, show};
+use super::{cluster_path, join, show};
 use crate::table::{print_each, time};
 use bytesize::ByteSize;
 use futures::TryStreamExt;
 use shardmill_base::{ErrorKind, Result};
-use shardmill_client::{Client, LIKE_A_SHELL, Trashed, glob_pattern};
+use shardmill_client::{Client, Glob, Trashed};
 use shardmill_sdk::terminal::Terminal;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 #[derive(clap::Subcommand)]
 pub enum Command {
@@ -42,8 +42,8 @@ fn find(trash: &[Trashed], item: &str) -> Result<Vec<u64>> {
         trash.iter().filter(|it| is_match(&it.entry.path)).map(|it| (&it.entry.path, it.id)).collect()
     };
     let mut found = latest(&|path| path == item.trim_end_matches('/'));
-    if let Some(pattern) = glob_pattern(item).filter(|_| found.is_empty()) {
-        found = latest(&|path| pattern.matches_with(path, LIKE_A_SHELL));
+    if let Some(pattern) = Glob::parse(item).filter(|_| found.is_empty()) {
+        found = latest(&|path| pattern.matches(path));
     }
     if found.is_empty() {
         let holder = trash.iter().rfind(|it| item.starts_with(&format!("{}/", it.entry.path)));
@@ -66,12 +66,17 @@ pub async fn run(client: &Client, command: Command, terminal: &Terminal) -> Resu
         }
         Command::Restore { items, to } => {
             let trash: Vec<_> = client.trash().try_collect().await?;
-            let ids = items.iter().map(|item| find(&trash, item)).collect::<Result<Vec<_>>>()?.concat();
+            let (mut ids, mut seen) =
+                (items.iter().map(|item| find(&trash, item)).collect::<Result<Vec<_>>>()?.concat(), BTreeSet::new());
+            ids.retain(|&id| seen.insert(id));
             if to.is_some() && ids.len() > 1 {
                 return Err(ErrorKind::Invalid.because("--to takes one item"));
             }
             let mut restored = Vec::new();
             for id in ids {
+                let name =
+                    trash.binary_search_by_key(&id, |item| item.id).map_or("", |index| trash[index].entry.name());
+                let to = to.as_ref().map(|to| if to.ends_with('/') { join(to, name) } else { to.clone() });
                 restored.push(client.restore(id, to.as_deref()).await?);
             }
             terminal.report(&restored.iter().map(show::as_json).collect(), restored.iter().map(show::shown_path))

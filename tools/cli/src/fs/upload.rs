@@ -22,7 +22,7 @@ pub struct Options {
     #[arg(value_parser = cluster_path)]
     path: String,
     /// Copy directories, merging them into what is there
-    #[arg(short, long)]
+    #[arg(short, short_alias = 'R', long)]
     recursive: bool,
     /// Replace files that exist
     #[arg(long)]
@@ -65,45 +65,50 @@ pub async fn put(client: &Client, options: Options, terminal: &Terminal) -> Resu
         return Err(needs_recursive(directory.display()));
     }
     let transfer = Transfer::new(options.force);
-    let path = all(client, sources, &options.path, options.layout, &transfer).await?;
+    let to = if sources == options.local { options.path } else { join(&options.path, "") };
+    let path = all(client, sources, &to, options.layout, &transfer).await?;
     transfer.summarize("put", &path, false, terminal)
 }
 
-fn text(name: Option<&std::ffi::OsStr>, of: &Path) -> Result<String> {
-    let name = name.and_then(|name| name.to_str()).filter(|_| of != STANDARD_INPUT);
-    let unnamed = || {
-        ErrorKind::Invalid
-            .because(format!("{}: it has no UTF-8 name; rename it, or give it a path of its own", of.display()))
-    };
-    name.map(Into::into).ok_or_else(unnamed)
+fn text(name: &std::ffi::OsStr, of: &Path) -> Result<String> {
+    match name.to_str() {
+        _ if of == STANDARD_INPUT => {
+            Err(ErrorKind::Invalid.because("standard input has no name; give the file's whole path"))
+        }
+        Some(name) => Ok(name.into()),
+        None => Err(ErrorKind::Invalid.because(format!("{}: its name is not UTF-8; rename it", of.display()))),
+    }
 }
 
-/// Everything at or below `source`. Links are followed.
-fn find(source: &Path, path: &str, items: &mut Vec<Item>) -> Result<()> {
+/// Everything at or below `source`, or why it cannot be copied. Links are followed.
+fn find(source: &Path, path: &str) -> Vec<Result<Item>> {
     if source == STANDARD_INPUT {
-        items.push(Item { local: source.into(), path: path.into(), is_directory: false, about: None });
-        return Ok(());
+        return vec![Ok(Item { local: source.into(), path: path.into(), is_directory: false, about: None })];
     }
-    let entries = walkdir::WalkDir::new(source).follow_links(true).sort_by_file_name().into_iter();
-    for entry in entries.filter_entry(|entry| !Scratch::is_named(entry.file_name())) {
-        let unreadable = |cause: walkdir::Error| {
-            io::Error::new(cause.io_error().map_or(io::ErrorKind::Other, io::Error::kind), cause.to_string())
-        };
-        let (about, entry) = entry.and_then(|entry| Ok((entry.metadata()?, entry))).map_err(unreadable)?;
-        let below = text(entry.path().strip_prefix(source).ok().map(Path::as_os_str), entry.path())?;
+    let describe = |entry: walkdir::Result<walkdir::DirEntry>| {
+        let (about, entry) = entry.and_then(|entry| Ok((entry.metadata()?, entry))).or_else(|cause| {
+            let path = cause.path().unwrap_or(source).display().to_string();
+            let cause = cause.into_io_error().unwrap_or_else(|| io::Error::other("it links to one of its own parents"));
+            Err(cause).context(|| format!("cannot read {path}"))
+        })?;
         // A pipe or a device is read only if it is named.
         if !about.is_dir() && !about.is_file() && entry.depth() > 0 {
             tracing::warn!("{} is neither a file nor a directory, and is left out", entry.path().display());
-            continue;
+            return Ok(None);
         }
-        items.push(Item {
+        let below = text(entry.path().strip_prefix(source).expect("it is below").as_os_str(), entry.path())?;
+        Ok(Some(Item {
             path: if below.is_empty() { path.into() } else { join(path, &below) },
             is_directory: about.is_dir(),
             about: about.is_file().then_some((about.len(), about.modified()?)),
             local: entry.into_path(),
-        });
-    }
-    Ok(())
+        }))
+    };
+    let is_scratch = |entry: &walkdir::DirEntry| {
+        entry.depth() > 0 && entry.file_type().is_dir() && Scratch::is_named(entry.file_name())
+    };
+    let entries = walkdir::WalkDir::new(source).follow_links(true).sort_by_file_name().into_iter();
+    entries.filter_entry(|entry| !is_scratch(entry)).filter_map(|entry| describe(entry).transpose()).collect()
 }
 
 /// Returns the path of the only file, or else `to`.
@@ -124,19 +129,18 @@ pub async fn all(
         for source in sources {
             // `.` and `..` have no name of their own, and stand for their contents.
             let name = source.file_name().filter(|_| into && !source.as_os_str().as_encoded_bytes().ends_with(b"/."));
-            let path = name
-                .map(|name| text(Some(name), &source))
-                .transpose()?
-                .map_or(target.clone(), |name| join(&target, &name));
-            change::check_distinct(&mut names, &path, source.is_dir())?;
-            find(&source, &path, &mut items)?;
+            let path =
+                name.map(|name| text(name, &source)).transpose()?.map_or(target.clone(), |name| join(&target, &name));
+            change::check_distinct(&mut names, &path)?;
+            items.extend(find(&source, &path));
         }
         Ok(items)
     });
     let items = items.await?;
-    let lengths = items.iter().filter(|item| !item.is_directory).map(|item| Some(item.about?.0));
+    let lengths = items.iter().flatten().filter(|item| !item.is_directory).map(|item| Some(item.about?.0));
     transfer.bar.enter("put", lengths.sum());
-    let copy = async |item: &Item| {
+    let copy = async |item: &Result<Item>| {
+        let item = item.as_ref().map_err(Clone::clone)?;
         if item.is_directory {
             return if transfer.is_dry_run() { Ok(()) } else { client.make_directory(&item.path).await };
         }
@@ -150,8 +154,8 @@ pub async fn all(
             (item.about.map_or(0, |it| it.0), one(client, item, WriteOptions { modified, ..options }, transfer));
         transfer.file(&item.path, length, is_same, copy).await
     };
-    stream::iter(&items).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, copy).await?;
-    Ok(if let [Item { path, is_directory: false, .. }] = &items[..] { path.clone() } else { to.into() })
+    stream::iter(&items).map(Ok).try_for_each_concurrent(FILES_AT_ONCE, |item| transfer.attempt(copy(item))).await?;
+    Ok(if let [Ok(Item { path, is_directory: false, .. })] = &items[..] { path.clone() } else { to.into() })
 }
 
 async fn one(client: &Client, item: &Item, options: WriteOptions, transfer: &Transfer) -> Result<u64> {
