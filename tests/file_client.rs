@@ -97,3 +97,16 @@ async fn a_read_goes_to_a_second_replica_while_the_nearest_stays_silent() {
     let asked = std::iter::from_fn(|| unanswered.try_recv().ok()).count();
     assert!((1..20).contains(&asked), "the nearest was asked first, and not for ever: {asked}");
 }
+
+#[tokio::test]
+async fn a_file_may_turn_out_longer_or_shorter_than_its_writer_expected() {
+    let (cluster, bytes) = (Cluster::start(1, Cluster::SMALL_NODE), random_bytes(3 * MIB));
+    let client = Client::connect(&cluster.cluster_file());
+    for expected in [1, 2 * MIB + 5, 3 * MIB, 9 * MIB] {
+        let options = WriteOptions { block_bytes: 2 * MIB as u64, replace: true, ..<_>::default() };
+        let mut file = client.create_sized("/file", options, expected as u64).await.unwrap();
+        file.write(&bytes).await.unwrap();
+        file.close().await.unwrap();
+        cluster.prints("shardmill fs cat /file", &bytes);
+    }
+}

@@ -29,14 +29,18 @@ impl Client {
         self.create_sized(path, options, 0).await
     }
 
-    /// Like [`Self::create`], and fails at once if a quota has no room for `expected_bytes`.
+    /// Like [`Self::create`], for a file of about `expected_bytes`. It fails at once if a quota has no room for them.
     pub async fn create_sized(&self, path: &str, options: WriteOptions, expected_bytes: u64) -> Result<FileWriter> {
         let destination = options.check().map(|()| options.destination(path))?;
         // Checked again at the close. This one saves an upload that could only fail.
         self.control.call(wire::CheckDestination { destination: destination.clone(), bytes: expected_bytes }).await?;
         let (client, lease) = (self.clone(), self.control.lease(None).await?);
-        let blocks =
+        let mut blocks =
             BlockWriter::to(Target { client, owner: lease.token(), options, destination: Some(destination.clone()) })?;
+        // An aligned block ends short of its size, so it cannot tell how much of the file is left for the last.
+        if options.alignment == Alignment::None {
+            blocks.expect(expected_bytes);
+        }
         Ok(FileWriter {
             client: self.clone(),
             lease,

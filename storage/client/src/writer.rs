@@ -85,7 +85,10 @@ impl WriteOptions {
 /// Writes a series of blocks under one lease. Bytes land in their place among the packets, and are not copied again.
 pub struct BlockWriter {
     target: Arc<Target>,
+    /// Of the current block.
     block_bytes: u64,
+    /// The writer's guess at its whole length, or zero.
+    expected_bytes: u64,
     /// The data that has been handed to senders.
     handed_over: u64,
     packets: Buffer,
@@ -117,6 +120,7 @@ impl BlockWriter {
         options.check()?;
         Ok(Self {
             target: Arc::new(target),
+            expected_bytes: 0,
             handed_over: 0,
             block_bytes: options.block_bytes,
             packets: Buffer::new(SEND_BYTES),
@@ -128,6 +132,17 @@ impl BlockWriter {
             blocks: Vec::new(),
             failure: Ok(()),
         })
+    }
+
+    /// Lets the last block claim no more space than it should need. More may be written all the same.
+    pub(crate) fn expect(&mut self, bytes: u64) {
+        self.expected_bytes = bytes;
+        self.size_next_block();
+    }
+
+    fn size_next_block(&mut self) {
+        let (left, most) = (self.expected_bytes.saturating_sub(self.handed_over), self.target.options.block_bytes);
+        self.block_bytes = if left == 0 { most } else { left.clamp(BLOCK_BYTES_MIN, most) };
     }
 
     /// Writes `bytes` if that needs no waiting.
@@ -203,7 +218,10 @@ impl BlockWriter {
         if self.queue.as_ref().expect("just opened").send(packets).await.is_err() {
             return Err(self.settle(0).await.expect_err("a sender stops early only when it fails"));
         }
-        self.queue.take_if(|_| self.sent == 0);
+        if self.sent == 0 {
+            self.queue = None;
+            self.size_next_block();
+        }
         Ok(())
     }
 
