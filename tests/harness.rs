@@ -21,6 +21,12 @@ pub fn eventually(what: &str, mut holds: impl FnMut() -> bool) {
     }
 }
 
+/// Runs an async test's body, which fails if it takes too long.
+pub fn block_on<T>(body: impl Future<Output = shardmill_base::Result<T>>) -> T {
+    let runtime = tokio::runtime::Runtime::new().unwrap();
+    runtime.block_on(async { tokio::time::timeout(2 * PATIENCE, body).await }).expect("it ends").unwrap()
+}
+
 /// A child that is killed if its test ends first.
 pub struct Process(pub Child);
 
@@ -86,6 +92,12 @@ impl Workspace {
         fs::read(self.path(name)).unwrap()
     }
 
+    /// The whole lines so far of a file that may not exist yet.
+    pub fn lines(&self, name: &str) -> Vec<String> {
+        let text = fs::read_to_string(self.path(name)).unwrap_or_default();
+        text.split_inclusive('\n').filter_map(|line| Some(line.strip_suffix('\n')?.into())).collect()
+    }
+
     /// Hidden ones too.
     pub fn names(&self, directory: &str) -> Vec<String> {
         let entries = fs::read_dir(self.path(directory)).unwrap();
@@ -94,14 +106,19 @@ impl Workspace {
         names
     }
 
-    /// A shell command line, in which `shardmill` replaces the shell with the binary under test.
+    /// A shell command line, in which `shardmill` replaces the shell with the binary under test, `$SHARDMILL`.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new("sh");
         command
             .args(["-c", &format!("shardmill() {{ exec \"$0\" \"$@\"; }}; {line}"), BINARY])
             .current_dir(self.0.path());
-        command.env("LC_ALL", "C").env("TMPDIR", self.0.path()).env_remove("SHARDMILL_LOG").stdin(Stdio::null());
-        command.env("SHARDMILL_CLUSTER", self.path("cluster.toml"));
+        command
+            .env("LC_ALL", "C")
+            .env("TMPDIR", self.0.path())
+            .env_remove("SHARDMILL_LOG")
+            .env_remove("SHARDMILL_FENCE")
+            .stdin(Stdio::null());
+        command.env("SHARDMILL_CLUSTER", self.path("cluster.toml")).env("SHARDMILL", BINARY);
         command
     }
 
@@ -156,6 +173,8 @@ pub struct Cluster {
     /// A loopback address of its own, so that tests which run side by side never race for a port.
     host: String,
     pub workspace: Workspace,
+    /// Nodes listen this many ports above their addresses, where proxies stand.
+    pub listen_offset: usize,
 }
 
 impl std::ops::Deref for Cluster {
@@ -184,7 +203,8 @@ impl Cluster {
         static CLUSTERS: AtomicU32 = AtomicU32::new(1);
         let [low, high, ..] = std::process::id().to_le_bytes();
         let host = format!("127.{high}.{low}.{}", CLUSTERS.fetch_add(1, Relaxed));
-        let cluster = Self { nodes: (0..nodes).map(|_| None).collect(), host, workspace: Workspace::new() };
+        let cluster =
+            Self { nodes: (0..nodes).map(|_| None).collect(), host, workspace: Workspace::new(), listen_offset: 0 };
         let members: Vec<_> = (0..members).map(|member| cluster.address(member)).collect();
         cluster.run(&format!("shardmill init cluster.toml --control {}", members.join(",")));
         cluster
@@ -199,7 +219,9 @@ impl Cluster {
     }
 
     pub fn node_command(&self, node: usize, options: &str) -> String {
-        format!("N={node}; shardmill node --dir node-{node} --listen {} {options}", self.address(node))
+        let (listen, address) = (self.address(node + self.listen_offset), self.address(node));
+        let advertise = if listen == address { String::new() } else { format!("--advertise {address}") };
+        format!("N={node}; shardmill node --dir node-{node} --listen {listen} {advertise} {options}")
     }
 
     pub fn kill(&mut self, node: usize) {

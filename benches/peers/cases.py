@@ -6,6 +6,7 @@ from functools import partial
 from pathlib import Path
 
 import contenders
+import coordination
 import create
 import inputs
 import repair
@@ -19,6 +20,7 @@ SMALL_RECORDS = 10
 DICTIONARY_COPIES = 25
 MEMORY_MIB = 512
 SMALL_FILES = 30_000
+WRITES = 200_000
 READ_SECONDS = 10
 
 Contender = Callable[[Path, Path], Sample]
@@ -38,11 +40,13 @@ class Case:
     cpu_seconds_per_gib_max: float | None = None
     # Limits on the medians of Shardmill's `Sample.details`.
     details_max: dict[str, float] = field(default_factory=dict)
+    # Limits on the same, as shares of the first peer's.
+    shares_max: dict[str, float] = field(default_factory=dict)
     output_is_input: bool = False
 
 
-def define(name: str, options: Options, shardmill: Path, bare_chain: Callable[[], Path]) -> Case:
-    """Makes the case's input too. `bare_chain` builds that program, which most cases do not need."""
+def define(name: str, options: Options, shardmill: Path, build: Callable[[str], Path]) -> Case:
+    """Makes the case's input too. `build` builds one of the programs that only some cases need."""
     records = partial(inputs.records, options.dir, round(RECORDS * options.scale))
     text = partial(inputs.text, options.dir, DICTIONARY_COPIES * options.scale)
 
@@ -67,7 +71,7 @@ def define(name: str, options: Options, shardmill: Path, bare_chain: Callable[[]
             peers = {f"Spark local[{CORES}]": engine("spark-sort")}
             return Case(name, records(), partial(contenders.cluster_sort, shardmill), peers, speedup_min=4)
         case "put":
-            chain = partial(contenders.bare_chain, bare_chain())
+            chain = partial(contenders.bare_chain, options.bare_chain or build("shardmill-bare-chain"))
             peers = {
                 "fio": contenders.fio_write,
                 "bare chain, glommio": partial(chain, "glommio"),
@@ -95,6 +99,11 @@ def define(name: str, options: Options, shardmill: Path, bare_chain: Callable[[]
         case "repair-reads":
             ours = partial(repair.under_reads, shardmill, max(1, round(READ_SECONDS * options.scale)))
             return Case(name, records(), ours, {}, details_max={repair.SLOWDOWN: 2}, output_is_input=True)
+        case "coord":
+            source = inputs.noise(options.dir, round(WRITES * options.scale) * coordination.VALUE_BYTES)
+            peers = {"ZooKeeper": partial(coordination.peer, build("shardmill-zookeeper-load"))}
+            shares = {coordination.WATCH_P99: 1, coordination.MEMORY: 0.2}
+            return Case(name, source, partial(coordination.ours, shardmill), peers, speedup_min=2, shares_max=shares)
         case "sort-small":
             source = inputs.records(options.dir, SMALL_RECORDS)
             peers = {"DuckDB CLI": contenders.small_duckdb_sort}

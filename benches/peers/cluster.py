@@ -2,10 +2,11 @@
 
 import hashlib
 import json
+import socket
 import subprocess
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -84,6 +85,25 @@ def start(shardmill: Path, scratch: Path, nodes: int = REPLICAS) -> Iterator[Clu
         yield Cluster(shardmill, file, psutil.Process(up.pid))
     finally:
         _stop(up)
+
+
+@contextmanager
+def members(shardmill: Path, scratch: Path) -> Iterator[tuple[Path, list[psutil.Process]]]:
+    """Three nodes with default settings, each a control member. Gives their cluster file and processes."""
+    file = scratch / "cluster.toml"
+    with ExitStack() as stack:
+        ports = [stack.enter_context(socket.create_server(("127.0.0.1", 0))).getsockname()[1] for _ in range(3)]
+    addresses = [f"127.0.0.1:{port}" for port in ports]
+    measure.run([shardmill, "init", file, "--control", ",".join(addresses)])
+    with ExitStack() as stack, (scratch / "cluster.log").open("wb") as log:
+        nodes = []
+        for index, address in enumerate(addresses):
+            place: Command = ["--dir", scratch / f"node-{index}", "--listen", address]
+            command: Command = [shardmill, "node", "--cluster", file, *place]
+            nodes.append(subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=log, stderr=log))
+            stack.callback(_stop, nodes[-1])
+        measure.run([shardmill, "cluster", "wait", "--nodes", "3", "--cluster", file])
+        yield file, [psutil.Process(node.pid) for node in nodes]
 
 
 def _stop(up: subprocess.Popen[bytes]) -> None:

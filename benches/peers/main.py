@@ -5,7 +5,6 @@ import signal
 import subprocess
 import sys
 import tempfile
-from functools import partial
 from pathlib import Path
 
 import cases
@@ -48,11 +47,8 @@ def main() -> None:
     chosen = options.parse()
     chosen.dir.mkdir(parents=True, exist_ok=True)
     shardmill = chosen.shardmill or build("shardmill")
-    build_chain = partial(build, "shardmill-bare-chain", "-p", "shardmill-bare-chain")
     # Every build and input comes first, so that none of them fails after minutes of timing.
-    defined = [
-        cases.define(name, chosen, shardmill, lambda: chosen.bare_chain or build_chain()) for name in chosen.cases
-    ]
+    defined = [cases.define(name, chosen, shardmill, lambda it: build(it, "-p", it)) for name in chosen.cases]
     results = [report.summarize(case, run_case(case, chosen.runs, chosen.dir)) for case in defined]
     print((report.as_json if chosen.json else report.as_markdown)(results, chosen))
 

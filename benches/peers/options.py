@@ -17,6 +17,7 @@ CASES = {
     "create": "create 30,000 files of 1 KiB with three replicas, against SeaweedFS (needs micromamba)",
     "repair": "repair after losing one node of four, against fio reading and writing at once",
     "repair-reads": "read 1 MiB ranges during that repair, against the same reads before it",
+    "coord": "set and watch values on three members, and kill the leader, against ZooKeeper",
     "sort-small": "sort 1 KB, whole process, against DuckDB's CLI",
     "sort-text": "sort 1 GB of text, embedded, against GNU sort and DuckDB (no target)",
 }

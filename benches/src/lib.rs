@@ -1,5 +1,6 @@
 //! The loads behind `shardmill bench`. They leave nothing behind.
 
+pub mod coordination;
 mod loads;
 mod measure;
 

@@ -40,7 +40,7 @@ impl Load {
 
     /// Each operation ends when `file_bytes` are synced on every replica. They are under a lease, and get no name.
     pub async fn write(&self, file_bytes: u64, replicas: u8) -> Result<Measurement> {
-        let (lease, count) = (self.client.control().lease(None).await?, self.count(file_bytes)?);
+        let (lease, count) = (self.client.control().lease().await?, self.count(file_bytes)?);
         let (load, owner, chunk) = (self.clone(), lease.token(), random_chunk());
         let write = move |_, index| {
             let (load, chunk, bytes) = (load.clone(), chunk.clone(), file_bytes.min(load.bytes - index * file_bytes));
@@ -75,15 +75,19 @@ impl Load {
         let mut part = self.write_blocks(owner, &random_chunk(), self.bytes, 1).await?;
         // The control plane hears of unnamed blocks by heartbeat, so the places that they were written to are kept.
         for block in &mut part.blocks {
-            block.grant =
-                self.client.control().call(wire::LocateBlock { name: block.name, length: block.length }).await?.grant;
+            block.grant = self
+                .client
+                .control()
+                .call(wire::LocateBlock { name: block.name, length: block.length, proof: None })
+                .await?
+                .grant;
         }
         Ok(FileReader::new(self.client.clone(), "the benchmark's file".into(), part.blocks))
     }
 
     /// Reads the file at `path`, or one of its own: once over, or again and again for `duration`.
     pub async fn read(&self, read_bytes: u64, path: Option<&str>, duration: Option<Duration>) -> Result<Measurement> {
-        let lease = self.client.control().lease(None).await?;
+        let lease = self.client.control().lease().await?;
         let file = match path {
             Some(path) => self.client.open(path).await?,
             None => self.unnamed_file(lease.token()).await?,
@@ -103,7 +107,7 @@ impl Load {
     /// The push phase, then the read phase.
     pub async fn shuffle(&self, maps: u32, partitions: u32) -> Result<[Measurement; 2]> {
         let (control, chunk) = (self.client.control(), random_chunk());
-        let (lease, nodes) = (control.lease(None).await?, control.live_nodes().await?);
+        let (lease, nodes) = (control.lease().await?, control.live_nodes().await?);
         let name = wire::ShuffleName { owner: lease.token().0, number: 0, generation: 0 };
         let shuffle = Shuffle::create(control, name, partitions, &nodes).await?;
         let map_bytes = self.count(RECORD_BYTES as u64 * u64::from(maps))? * RECORD_BYTES as u64;

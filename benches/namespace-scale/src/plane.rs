@@ -45,7 +45,7 @@ impl Plane {
                 dead_after_ms: 600_000,
                 ..<_>::default()
             });
-            let session = this.call(wire::AcquireLease { name: None, parent: 0, term_ms: 600_000 }).await?.token;
+            let session = this.call(wire::AcquireLease { parent: 0, term_ms: 600_000 }).await?.token;
             this.call(wire::Join { node, session, history: 0 }).await?;
             this.sessions.push(session);
         }
@@ -57,7 +57,7 @@ impl Plane {
     }
 
     pub async fn lease(&self) -> Result<u64> {
-        Ok(self.call(wire::AcquireLease { name: None, parent: self.sessions[0], term_ms: 0 }).await?.token)
+        Ok(self.call(wire::AcquireLease { parent: self.sessions[0], term_ms: 0 }).await?.token)
     }
 
     /// The requests of a client that writes one full block.

@@ -1,4 +1,4 @@
-//! What every part of Shardmill shares: ids, limits, errors, packets, budgets and pooled buffers.
+//! What every part of Shardmill shares: ids, limits, errors, paths, tables, packets, budgets and pooled buffers.
 
 mod alignment;
 pub mod balance;
@@ -10,9 +10,13 @@ mod ids;
 pub mod limits;
 pub mod packet;
 mod pages;
+mod path;
+mod table;
 
 pub use alignment::Alignment;
 pub use budget::{Budget, Permit};
 pub use buffer::Buffer;
 pub use error::{Context, Error, ErrorKind, Result, check_version};
 pub use ids::{BlockId, NodeId, Token, part_name};
+pub use path::TreePath;
+pub use table::Table;

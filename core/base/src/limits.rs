@@ -39,13 +39,34 @@ pub const NAME_BYTES_MAX: usize = 255;
 pub const FILE_BLOCKS_MAX: usize = 500_000;
 pub const DISKS_MAX: usize = 256;
 
+pub const VALUE_BYTES_MAX: usize = MIB;
+/// Of one atomic change to values.
+pub const CHANGES_MAX: usize = 1000;
+pub const CHANGES_BYTES_MAX: usize = 4 * MIB;
+/// A value's children travel in one message. The bytes count paths and data.
+pub const CHILDREN_MAX: u64 = 100_000;
+pub const CHILDREN_BYTES_MAX: u64 = 64 * MIB as u64;
+pub const VALUES_MAX: u64 = 1_000_000;
+pub const VALUES_BYTES_MAX: u64 = 256 * MIB as u64;
+pub const SESSION_WATCHES_MAX: usize = 10_000;
+pub const WATCHES_MAX: usize = 200_000;
+pub const LEASES_MAX: usize = 1_000_000;
+pub const KEYS_MAX: usize = 10_000;
+pub const GROUP_PARTITIONS_MAX: u32 = 10_000;
+/// The values that the cluster keeps for itself.
+pub const RESERVED_VALUES: &str = "/shardmill";
+
 /// How long a call may wait for its reply, unless it says otherwise.
 pub const CALL_DEADLINE: Duration = Duration::from_secs(30);
 pub const HEARTBEAT_INTERVAL: Duration = Duration::from_millis(500);
-/// How long a session outlives its last renewal.
+/// How long a session outlives its last renewal, unless it asks for another term.
 pub const SESSION_TERM: Duration = Duration::from_secs(15);
+pub const SESSION_TERMS: std::ops::RangeInclusive<Duration> = Duration::from_secs(1)..=Duration::from_hours(24);
+/// A watch's call is answered after this long, though nothing has changed.
+pub const WATCH_WAIT: Duration = Duration::from_secs(60);
 /// How long a removed file can be restored.
 pub const TRASH_LIFE: Duration = Duration::from_secs(24 * 60 * 60);
 
+const _: () = assert!(CHILDREN_BYTES_MAX + 100 * CHILDREN_MAX < MESSAGE_BYTES_MAX as u64);
 const _: () = assert!(PACKET_BYTES.is_multiple_of(SECTOR_BYTES));
 const _: () = assert!(RECORD_BYTES_MAX < PAYLOAD_BYTES_MAX && PAYLOAD_BYTES_MAX < u32::MAX as usize);

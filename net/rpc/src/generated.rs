@@ -100,6 +100,190 @@ impl<'a> ::flatbuffers::Verifiable for Access {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Access {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_CHANGE_KIND: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_CHANGE_KIND: u8 = 2;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_CHANGE_KIND: [ChangeKind; 3] = [
+  ChangeKind::Put,
+  ChangeKind::Delete,
+  ChangeKind::Check,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct ChangeKind(pub u8);
+#[allow(non_upper_case_globals)]
+impl ChangeKind {
+  pub const Put: Self = Self(0);
+  pub const Delete: Self = Self(1);
+  pub const Check: Self = Self(2);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 2;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Put,
+    Self::Delete,
+    Self::Check,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Put => Some("Put"),
+      Self::Delete => Some("Delete"),
+      Self::Check => Some("Check"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for ChangeKind {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for ChangeKind {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for ChangeKind {
+    type Output = ChangeKind;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for ChangeKind {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for ChangeKind {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for ChangeKind {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_RIGHT: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_RIGHT: u8 = 4;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_RIGHT: [Right; 5] = [
+  Right::Read,
+  Right::Write,
+  Right::Shuffle,
+  Right::Submit,
+  Right::Admin,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct Right(pub u8);
+#[allow(non_upper_case_globals)]
+impl Right {
+  pub const Read: Self = Self(0);
+  pub const Write: Self = Self(1);
+  pub const Shuffle: Self = Self(2);
+  pub const Submit: Self = Self(3);
+  pub const Admin: Self = Self(4);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 4;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Read,
+    Self::Write,
+    Self::Shuffle,
+    Self::Submit,
+    Self::Admin,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Read => Some("Read"),
+      Self::Write => Some("Write"),
+      Self::Shuffle => Some("Shuffle"),
+      Self::Submit => Some("Submit"),
+      Self::Admin => Some("Admin"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for Right {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for Right {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for Right {
+    type Output = Right;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for Right {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Right {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Right {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_CONDITION: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MAX_CONDITION: u8 = 2;
@@ -366,10 +550,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Presence {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REQUEST: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_REQUEST: u8 = 60;
+pub const ENUM_MAX_REQUEST: u8 = 68;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_REQUEST: [Request; 61] = [
+pub const ENUM_VALUES_REQUEST: [Request; 69] = [
   Request::NONE,
   Request::AcquireLease,
   Request::RenewLease,
@@ -431,6 +615,14 @@ pub const ENUM_VALUES_REQUEST: [Request; 61] = [
   Request::EndJob,
   Request::StartHost,
   Request::RunTask,
+  Request::ChangeValues,
+  Request::ReadValue,
+  Request::WatchValue,
+  Request::Unwatch,
+  Request::ListGrants,
+  Request::CreateKey,
+  Request::RevokeKey,
+  Request::ListKeys,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -499,9 +691,17 @@ impl Request {
   pub const EndJob: Self = Self(58);
   pub const StartHost: Self = Self(59);
   pub const RunTask: Self = Self(60);
+  pub const ChangeValues: Self = Self(61);
+  pub const ReadValue: Self = Self(62);
+  pub const WatchValue: Self = Self(63);
+  pub const Unwatch: Self = Self(64);
+  pub const ListGrants: Self = Self(65);
+  pub const CreateKey: Self = Self(66);
+  pub const RevokeKey: Self = Self(67);
+  pub const ListKeys: Self = Self(68);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 60;
+  pub const ENUM_MAX: u8 = 68;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::AcquireLease,
@@ -564,6 +764,14 @@ impl Request {
     Self::EndJob,
     Self::StartHost,
     Self::RunTask,
+    Self::ChangeValues,
+    Self::ReadValue,
+    Self::WatchValue,
+    Self::Unwatch,
+    Self::ListGrants,
+    Self::CreateKey,
+    Self::RevokeKey,
+    Self::ListKeys,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -629,6 +837,14 @@ impl Request {
       Self::EndJob => Some("EndJob"),
       Self::StartHost => Some("StartHost"),
       Self::RunTask => Some("RunTask"),
+      Self::ChangeValues => Some("ChangeValues"),
+      Self::ReadValue => Some("ReadValue"),
+      Self::WatchValue => Some("WatchValue"),
+      Self::Unwatch => Some("Unwatch"),
+      Self::ListGrants => Some("ListGrants"),
+      Self::CreateKey => Some("CreateKey"),
+      Self::RevokeKey => Some("RevokeKey"),
+      Self::ListKeys => Some("ListKeys"),
       _ => None,
     }
   }
@@ -749,6 +965,14 @@ pub enum RequestT {
   EndJob(alloc::boxed::Box<EndJobT>),
   StartHost(alloc::boxed::Box<StartHostT>),
   RunTask(alloc::boxed::Box<RunTaskT>),
+  ChangeValues(alloc::boxed::Box<ChangeValuesT>),
+  ReadValue(alloc::boxed::Box<ReadValueT>),
+  WatchValue(alloc::boxed::Box<WatchValueT>),
+  Unwatch(alloc::boxed::Box<UnwatchT>),
+  ListGrants(alloc::boxed::Box<ListGrantsT>),
+  CreateKey(alloc::boxed::Box<CreateKeyT>),
+  RevokeKey(alloc::boxed::Box<RevokeKeyT>),
+  ListKeys(alloc::boxed::Box<ListKeysT>),
 }
 impl Default for RequestT {
   fn default() -> Self {
@@ -819,6 +1043,14 @@ impl RequestT {
       Self::EndJob(_) => Request::EndJob,
       Self::StartHost(_) => Request::StartHost,
       Self::RunTask(_) => Request::RunTask,
+      Self::ChangeValues(_) => Request::ChangeValues,
+      Self::ReadValue(_) => Request::ReadValue,
+      Self::WatchValue(_) => Request::WatchValue,
+      Self::Unwatch(_) => Request::Unwatch,
+      Self::ListGrants(_) => Request::ListGrants,
+      Self::CreateKey(_) => Request::CreateKey,
+      Self::RevokeKey(_) => Request::RevokeKey,
+      Self::ListKeys(_) => Request::ListKeys,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -884,6 +1116,14 @@ impl RequestT {
       Self::EndJob(v) => Some(v.pack(fbb).as_union_value()),
       Self::StartHost(v) => Some(v.pack(fbb).as_union_value()),
       Self::RunTask(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ChangeValues(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadValue(v) => Some(v.pack(fbb).as_union_value()),
+      Self::WatchValue(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Unwatch(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListGrants(v) => Some(v.pack(fbb).as_union_value()),
+      Self::CreateKey(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RevokeKey(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListKeys(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned AcquireLeaseT, setting the union to NONE.
@@ -2146,14 +2386,182 @@ impl RequestT {
   pub fn as_run_task_mut(&mut self) -> Option<&mut RunTaskT> {
     if let Self::RunTask(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned ChangeValuesT, setting the union to NONE.
+  pub fn take_change_values(&mut self) -> Option<alloc::boxed::Box<ChangeValuesT>> {
+    if let Self::ChangeValues(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ChangeValues(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ChangeValuesT.
+  pub fn as_change_values(&self) -> Option<&ChangeValuesT> {
+    if let Self::ChangeValues(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ChangeValuesT.
+  pub fn as_change_values_mut(&mut self) -> Option<&mut ChangeValuesT> {
+    if let Self::ChangeValues(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ReadValueT, setting the union to NONE.
+  pub fn take_read_value(&mut self) -> Option<alloc::boxed::Box<ReadValueT>> {
+    if let Self::ReadValue(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ReadValue(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ReadValueT.
+  pub fn as_read_value(&self) -> Option<&ReadValueT> {
+    if let Self::ReadValue(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ReadValueT.
+  pub fn as_read_value_mut(&mut self) -> Option<&mut ReadValueT> {
+    if let Self::ReadValue(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned WatchValueT, setting the union to NONE.
+  pub fn take_watch_value(&mut self) -> Option<alloc::boxed::Box<WatchValueT>> {
+    if let Self::WatchValue(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::WatchValue(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the WatchValueT.
+  pub fn as_watch_value(&self) -> Option<&WatchValueT> {
+    if let Self::WatchValue(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the WatchValueT.
+  pub fn as_watch_value_mut(&mut self) -> Option<&mut WatchValueT> {
+    if let Self::WatchValue(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned UnwatchT, setting the union to NONE.
+  pub fn take_unwatch(&mut self) -> Option<alloc::boxed::Box<UnwatchT>> {
+    if let Self::Unwatch(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Unwatch(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the UnwatchT.
+  pub fn as_unwatch(&self) -> Option<&UnwatchT> {
+    if let Self::Unwatch(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the UnwatchT.
+  pub fn as_unwatch_mut(&mut self) -> Option<&mut UnwatchT> {
+    if let Self::Unwatch(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListGrantsT, setting the union to NONE.
+  pub fn take_list_grants(&mut self) -> Option<alloc::boxed::Box<ListGrantsT>> {
+    if let Self::ListGrants(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListGrants(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListGrantsT.
+  pub fn as_list_grants(&self) -> Option<&ListGrantsT> {
+    if let Self::ListGrants(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListGrantsT.
+  pub fn as_list_grants_mut(&mut self) -> Option<&mut ListGrantsT> {
+    if let Self::ListGrants(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CreateKeyT, setting the union to NONE.
+  pub fn take_create_key(&mut self) -> Option<alloc::boxed::Box<CreateKeyT>> {
+    if let Self::CreateKey(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::CreateKey(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CreateKeyT.
+  pub fn as_create_key(&self) -> Option<&CreateKeyT> {
+    if let Self::CreateKey(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CreateKeyT.
+  pub fn as_create_key_mut(&mut self) -> Option<&mut CreateKeyT> {
+    if let Self::CreateKey(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RevokeKeyT, setting the union to NONE.
+  pub fn take_revoke_key(&mut self) -> Option<alloc::boxed::Box<RevokeKeyT>> {
+    if let Self::RevokeKey(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RevokeKey(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RevokeKeyT.
+  pub fn as_revoke_key(&self) -> Option<&RevokeKeyT> {
+    if let Self::RevokeKey(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RevokeKeyT.
+  pub fn as_revoke_key_mut(&mut self) -> Option<&mut RevokeKeyT> {
+    if let Self::RevokeKey(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListKeysT, setting the union to NONE.
+  pub fn take_list_keys(&mut self) -> Option<alloc::boxed::Box<ListKeysT>> {
+    if let Self::ListKeys(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListKeys(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListKeysT.
+  pub fn as_list_keys(&self) -> Option<&ListKeysT> {
+    if let Self::ListKeys(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListKeysT.
+  pub fn as_list_keys_mut(&mut self) -> Option<&mut ListKeysT> {
+    if let Self::ListKeys(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REPLY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_REPLY: u8 = 24;
+pub const ENUM_MAX_REPLY: u8 = 28;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_REPLY: [Reply; 25] = [
+pub const ENUM_VALUES_REPLY: [Reply; 29] = [
   Reply::NONE,
   Reply::Done,
   Reply::Failure,
@@ -2179,6 +2587,10 @@ pub const ENUM_VALUES_REPLY: [Reply; 25] = [
   Reply::JobProgress,
   Reply::Claim,
   Reply::TaskResult,
+  Reply::Values,
+  Reply::View,
+  Reply::Key,
+  Reply::Keys,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2211,9 +2623,13 @@ impl Reply {
   pub const JobProgress: Self = Self(22);
   pub const Claim: Self = Self(23);
   pub const TaskResult: Self = Self(24);
+  pub const Values: Self = Self(25);
+  pub const View: Self = Self(26);
+  pub const Key: Self = Self(27);
+  pub const Keys: Self = Self(28);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 24;
+  pub const ENUM_MAX: u8 = 28;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Done,
@@ -2240,6 +2656,10 @@ impl Reply {
     Self::JobProgress,
     Self::Claim,
     Self::TaskResult,
+    Self::Values,
+    Self::View,
+    Self::Key,
+    Self::Keys,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2269,6 +2689,10 @@ impl Reply {
       Self::JobProgress => Some("JobProgress"),
       Self::Claim => Some("Claim"),
       Self::TaskResult => Some("TaskResult"),
+      Self::Values => Some("Values"),
+      Self::View => Some("View"),
+      Self::Key => Some("Key"),
+      Self::Keys => Some("Keys"),
       _ => None,
     }
   }
@@ -2353,6 +2777,10 @@ pub enum ReplyT {
   JobProgress(alloc::boxed::Box<JobProgressT>),
   Claim(alloc::boxed::Box<ClaimT>),
   TaskResult(alloc::boxed::Box<TaskResultT>),
+  Values(alloc::boxed::Box<ValuesT>),
+  View(alloc::boxed::Box<ViewT>),
+  Key(alloc::boxed::Box<KeyT>),
+  Keys(alloc::boxed::Box<KeysT>),
 }
 impl Default for ReplyT {
   fn default() -> Self {
@@ -2387,6 +2815,10 @@ impl ReplyT {
       Self::JobProgress(_) => Reply::JobProgress,
       Self::Claim(_) => Reply::Claim,
       Self::TaskResult(_) => Reply::TaskResult,
+      Self::Values(_) => Reply::Values,
+      Self::View(_) => Reply::View,
+      Self::Key(_) => Reply::Key,
+      Self::Keys(_) => Reply::Keys,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -2416,6 +2848,10 @@ impl ReplyT {
       Self::JobProgress(v) => Some(v.pack(fbb).as_union_value()),
       Self::Claim(v) => Some(v.pack(fbb).as_union_value()),
       Self::TaskResult(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Values(v) => Some(v.pack(fbb).as_union_value()),
+      Self::View(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Key(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Keys(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned DoneT, setting the union to NONE.
@@ -2922,6 +3358,90 @@ impl ReplyT {
   pub fn as_task_result_mut(&mut self) -> Option<&mut TaskResultT> {
     if let Self::TaskResult(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned ValuesT, setting the union to NONE.
+  pub fn take_values(&mut self) -> Option<alloc::boxed::Box<ValuesT>> {
+    if let Self::Values(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Values(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ValuesT.
+  pub fn as_values(&self) -> Option<&ValuesT> {
+    if let Self::Values(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ValuesT.
+  pub fn as_values_mut(&mut self) -> Option<&mut ValuesT> {
+    if let Self::Values(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ViewT, setting the union to NONE.
+  pub fn take_view(&mut self) -> Option<alloc::boxed::Box<ViewT>> {
+    if let Self::View(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::View(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ViewT.
+  pub fn as_view(&self) -> Option<&ViewT> {
+    if let Self::View(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ViewT.
+  pub fn as_view_mut(&mut self) -> Option<&mut ViewT> {
+    if let Self::View(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned KeyT, setting the union to NONE.
+  pub fn take_key(&mut self) -> Option<alloc::boxed::Box<KeyT>> {
+    if let Self::Key(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Key(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the KeyT.
+  pub fn as_key(&self) -> Option<&KeyT> {
+    if let Self::Key(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the KeyT.
+  pub fn as_key_mut(&mut self) -> Option<&mut KeyT> {
+    if let Self::Key(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned KeysT, setting the union to NONE.
+  pub fn take_keys(&mut self) -> Option<alloc::boxed::Box<KeysT>> {
+    if let Self::Keys(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Keys(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the KeysT.
+  pub fn as_keys(&self) -> Option<&KeysT> {
+    if let Self::Keys(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the KeysT.
+  pub fn as_keys_mut(&mut self) -> Option<&mut KeysT> {
+    if let Self::Keys(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 // struct BlockName, aligned to 8
 #[repr(transparent)]
@@ -3361,6 +3881,189 @@ impl OriginT {
     Origin::new(
       self.node,
       self.host,
+    )
+  }
+}
+
+/// A view differs from an earlier one only if their stamps do. `revision` is that of the whole tree.
+// struct Stamp, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Stamp(pub [u8; 24]);
+impl Default for Stamp { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for Stamp {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Stamp")
+      .field("value", &self.value())
+      .field("children", &self.children())
+      .field("revision", &self.revision())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Stamp {}
+impl<'a> ::flatbuffers::Follow<'a> for Stamp {
+  type Inner = &'a Stamp;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Stamp>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Stamp {
+  type Inner = &'a Stamp;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Stamp>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Stamp {
+    type Output = Stamp;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Stamp as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Stamp {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Stamp {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    value: u64,
+    children: u64,
+    revision: u64,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_value(value);
+    s.set_children(children);
+    s.set_revision(revision);
+    s
+  }
+
+  pub fn value(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_value(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn children(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_children(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn revision(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_revision(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> StampT {
+    StampT {
+      value: self.value(),
+      children: self.children(),
+      revision: self.revision(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct StampT {
+  pub value: u64,
+  pub children: u64,
+  pub revision: u64,
+}
+impl StampT {
+  pub fn pack(&self) -> Stamp {
+    Stamp::new(
+      self.value,
+      self.children,
+      self.revision,
     )
   }
 }
@@ -5071,6 +5774,8 @@ impl<'a> Grant<'a> {
   pub const VT_OBJECT: ::flatbuffers::VOffsetT = 6;
   pub const VT_EXPIRES_UNIX_MS: ::flatbuffers::VOffsetT = 8;
   pub const VT_SIGNATURE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_HOLDER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_CHAIN: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5083,6 +5788,8 @@ impl<'a> Grant<'a> {
   ) -> ::flatbuffers::WIPOffset<Grant<'bldr>> {
     let mut builder = GrantBuilder::new(_fbb);
     builder.add_expires_unix_ms(args.expires_unix_ms);
+    if let Some(x) = args.chain { builder.add_chain(x); }
+    if let Some(x) = args.holder { builder.add_holder(x); }
     if let Some(x) = args.signature { builder.add_signature(x); }
     if let Some(x) = args.object { builder.add_object(x); }
     builder.add_access(args.access);
@@ -5100,11 +5807,19 @@ impl<'a> Grant<'a> {
       let x = self.signature();
       x.into_iter().collect()
     };
+    let holder = self.holder().map(|x| {
+      alloc::string::ToString::to_string(x)
+    });
+    let chain = self.chain().map(|x| {
+      x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
+    });
     GrantT {
       access,
       object,
       expires_unix_ms,
       signature,
+      holder,
+      chain,
     }
   }
 
@@ -5136,6 +5851,22 @@ impl<'a> Grant<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Grant::VT_SIGNATURE, None).unwrap()}
   }
+  /// The only principal that may show it. One that the cluster's own credential asked for has none, and can be lent.
+  #[inline]
+  pub fn holder(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Grant::VT_HOLDER, None)}
+  }
+  /// The addresses that its holder may have the block forwarded to.
+  #[inline]
+  pub fn chain(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Grant::VT_CHAIN, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Grant<'_> {
@@ -5148,6 +5879,8 @@ impl ::flatbuffers::Verifiable for Grant<'_> {
      .visit_field::<BlockName>("object", Self::VT_OBJECT, true)?
      .visit_field::<u64>("expires_unix_ms", Self::VT_EXPIRES_UNIX_MS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("signature", Self::VT_SIGNATURE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("holder", Self::VT_HOLDER, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("chain", Self::VT_CHAIN, false)?
      .finish();
     Ok(())
   }
@@ -5157,6 +5890,8 @@ pub struct GrantArgs<'a> {
     pub object: Option<&'a BlockName>,
     pub expires_unix_ms: u64,
     pub signature: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub holder: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub chain: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for GrantArgs<'a> {
   #[inline]
@@ -5166,6 +5901,8 @@ impl<'a> Default for GrantArgs<'a> {
       object: None, // required field
       expires_unix_ms: 0,
       signature: None, // required field
+      holder: None,
+      chain: None,
     }
   }
 }
@@ -5192,6 +5929,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GrantBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Grant::VT_SIGNATURE, signature);
   }
   #[inline]
+  pub fn add_holder(&mut self, holder: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Grant::VT_HOLDER, holder);
+  }
+  #[inline]
+  pub fn add_chain(&mut self, chain: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Grant::VT_CHAIN, chain);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GrantBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     GrantBuilder {
@@ -5215,6 +5960,8 @@ impl ::core::fmt::Debug for Grant<'_> {
       ds.field("object", &self.object());
       ds.field("expires_unix_ms", &self.expires_unix_ms());
       ds.field("signature", &self.signature());
+      ds.field("holder", &self.holder());
+      ds.field("chain", &self.chain());
       ds.finish()
   }
 }
@@ -5224,6 +5971,8 @@ pub struct GrantT {
   pub object: BlockNameT,
   pub expires_unix_ms: u64,
   pub signature: alloc::vec::Vec<u8>,
+  pub holder: Option<alloc::string::String>,
+  pub chain: Option<alloc::vec::Vec<alloc::string::String>>,
 }
 impl Default for GrantT {
   fn default() -> Self {
@@ -5232,6 +5981,8 @@ impl Default for GrantT {
       object: Default::default(),
       expires_unix_ms: 0,
       signature: Default::default(),
+      holder: None,
+      chain: None,
     }
   }
 }
@@ -5248,11 +5999,19 @@ impl GrantT {
       let x = &self.signature;
       _fbb.create_vector(x)
     });
+    let holder = self.holder.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let chain = self.chain.as_ref().map(|x|{
+      let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
     Grant::create(_fbb, &GrantArgs{
       access,
       object,
       expires_unix_ms,
       signature,
+      holder,
+      chain,
     })
   }
 }
@@ -5988,9 +6747,8 @@ impl<'a> ::flatbuffers::Follow<'a> for AcquireLease<'a> {
 }
 
 impl<'a> AcquireLease<'a> {
-  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
-  pub const VT_PARENT: ::flatbuffers::VOffsetT = 6;
-  pub const VT_TERM_MS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PARENT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TERM_MS: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -5999,35 +6757,23 @@ impl<'a> AcquireLease<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args AcquireLeaseArgs<'args>
+    args: &'args AcquireLeaseArgs
   ) -> ::flatbuffers::WIPOffset<AcquireLease<'bldr>> {
     let mut builder = AcquireLeaseBuilder::new(_fbb);
     builder.add_term_ms(args.term_ms);
     builder.add_parent(args.parent);
-    if let Some(x) = args.name { builder.add_name(x); }
     builder.finish()
   }
 
   pub fn unpack(&self) -> AcquireLeaseT {
-    let name = self.name().map(|x| {
-      alloc::string::ToString::to_string(x)
-    });
     let parent = self.parent();
     let term_ms = self.term_ms();
     AcquireLeaseT {
-      name,
       parent,
       term_ms,
     }
   }
 
-  #[inline]
-  pub fn name(&self) -> Option<&'a str> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(AcquireLease::VT_NAME, None)}
-  }
   #[inline]
   pub fn parent(&self) -> u64 {
     // Safety:
@@ -6050,23 +6796,20 @@ impl ::flatbuffers::Verifiable for AcquireLease<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, false)?
      .visit_field::<u64>("parent", Self::VT_PARENT, false)?
      .visit_field::<u64>("term_ms", Self::VT_TERM_MS, false)?
      .finish();
     Ok(())
   }
 }
-pub struct AcquireLeaseArgs<'a> {
-    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+pub struct AcquireLeaseArgs {
     pub parent: u64,
     pub term_ms: u64,
 }
-impl<'a> Default for AcquireLeaseArgs<'a> {
+impl<'a> Default for AcquireLeaseArgs {
   #[inline]
   fn default() -> Self {
     AcquireLeaseArgs {
-      name: None,
       parent: 0,
       term_ms: 0,
     }
@@ -6078,10 +6821,6 @@ pub struct AcquireLeaseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AcquireLeaseBuilder<'a, 'b, A> {
-  #[inline]
-  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(AcquireLease::VT_NAME, name);
-  }
   #[inline]
   pub fn add_parent(&mut self, parent: u64) {
     self.fbb_.push_slot::<u64>(AcquireLease::VT_PARENT, parent, 0);
@@ -6108,7 +6847,6 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> AcquireLeaseBuilder<'a, 'b, A
 impl ::core::fmt::Debug for AcquireLease<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("AcquireLease");
-      ds.field("name", &self.name());
       ds.field("parent", &self.parent());
       ds.field("term_ms", &self.term_ms());
       ds.finish()
@@ -6116,14 +6854,12 @@ impl ::core::fmt::Debug for AcquireLease<'_> {
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct AcquireLeaseT {
-  pub name: Option<alloc::string::String>,
   pub parent: u64,
   pub term_ms: u64,
 }
 impl Default for AcquireLeaseT {
   fn default() -> Self {
     Self {
-      name: None,
       parent: 0,
       term_ms: 0,
     }
@@ -6134,13 +6870,9 @@ impl AcquireLeaseT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<AcquireLease<'b>> {
-    let name = self.name.as_ref().map(|x|{
-      _fbb.create_string(x)
-    });
     let parent = self.parent;
     let term_ms = self.term_ms;
     AcquireLease::create(_fbb, &AcquireLeaseArgs{
-      name,
       parent,
       term_ms,
     })
@@ -6515,6 +7247,2435 @@ impl ReleaseLeaseT {
     let token = self.token;
     ReleaseLease::create(_fbb, &ReleaseLeaseArgs{
       token,
+    })
+  }
+}
+pub enum ValueOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Value<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Value<'a> {
+  type Inner = Value<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Value<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 6;
+  pub const VT_VERSION: ::flatbuffers::VOffsetT = 8;
+  pub const VT_OWNER: ::flatbuffers::VOffsetT = 10;
+  pub const VT_SESSION: ::flatbuffers::VOffsetT = 12;
+  pub const VT_IS_GRANT: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Value { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ValueArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Value<'bldr>> {
+    let mut builder = ValueBuilder::new(_fbb);
+    builder.add_session(args.session);
+    builder.add_owner(args.owner);
+    builder.add_version(args.version);
+    if let Some(x) = args.data { builder.add_data(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_is_grant(args.is_grant);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ValueT {
+    let path = {
+      let x = self.path();
+      alloc::string::ToString::to_string(x)
+    };
+    let data = {
+      let x = self.data();
+      x.into_iter().collect()
+    };
+    let version = self.version();
+    let owner = self.owner();
+    let session = self.session();
+    let is_grant = self.is_grant();
+    ValueT {
+      path,
+      data,
+      version,
+      owner,
+      session,
+      is_grant,
+    }
+  }
+
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Value::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Value::VT_DATA, None).unwrap()}
+  }
+  /// It rises by one with each change.
+  #[inline]
+  pub fn version(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Value::VT_VERSION, Some(0)).unwrap()}
+  }
+  /// An ephemeral value goes with this lease, which is under this session. Both are zero for any other.
+  #[inline]
+  pub fn owner(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Value::VT_OWNER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn session(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Value::VT_SESSION, Some(0)).unwrap()}
+  }
+  /// Its owner was granted with it, and nothing else removes or changes it.
+  #[inline]
+  pub fn is_grant(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Value::VT_IS_GRANT, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Value<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("data", Self::VT_DATA, true)?
+     .visit_field::<u64>("version", Self::VT_VERSION, false)?
+     .visit_field::<u64>("owner", Self::VT_OWNER, false)?
+     .visit_field::<u64>("session", Self::VT_SESSION, false)?
+     .visit_field::<bool>("is_grant", Self::VT_IS_GRANT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ValueArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub version: u64,
+    pub owner: u64,
+    pub session: u64,
+    pub is_grant: bool,
+}
+impl<'a> Default for ValueArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ValueArgs {
+      path: None, // required field
+      data: None, // required field
+      version: 0,
+      owner: 0,
+      session: 0,
+      is_grant: false,
+    }
+  }
+}
+
+pub struct ValueBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ValueBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Value::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Value::VT_DATA, data);
+  }
+  #[inline]
+  pub fn add_version(&mut self, version: u64) {
+    self.fbb_.push_slot::<u64>(Value::VT_VERSION, version, 0);
+  }
+  #[inline]
+  pub fn add_owner(&mut self, owner: u64) {
+    self.fbb_.push_slot::<u64>(Value::VT_OWNER, owner, 0);
+  }
+  #[inline]
+  pub fn add_session(&mut self, session: u64) {
+    self.fbb_.push_slot::<u64>(Value::VT_SESSION, session, 0);
+  }
+  #[inline]
+  pub fn add_is_grant(&mut self, is_grant: bool) {
+    self.fbb_.push_slot::<bool>(Value::VT_IS_GRANT, is_grant, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ValueBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ValueBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Value<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Value::VT_PATH,"path");
+    self.fbb_.required(o, Value::VT_DATA,"data");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Value<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Value");
+      ds.field("path", &self.path());
+      ds.field("data", &self.data());
+      ds.field("version", &self.version());
+      ds.field("owner", &self.owner());
+      ds.field("session", &self.session());
+      ds.field("is_grant", &self.is_grant());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ValueT {
+  pub path: alloc::string::String,
+  pub data: alloc::vec::Vec<u8>,
+  pub version: u64,
+  pub owner: u64,
+  pub session: u64,
+  pub is_grant: bool,
+}
+impl Default for ValueT {
+  fn default() -> Self {
+    Self {
+      path: alloc::string::ToString::to_string(""),
+      data: Default::default(),
+      version: 0,
+      owner: 0,
+      session: 0,
+      is_grant: false,
+    }
+  }
+}
+impl ValueT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Value<'b>> {
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let data = Some({
+      let x = &self.data;
+      _fbb.create_vector(x)
+    });
+    let version = self.version;
+    let owner = self.owner;
+    let session = self.session;
+    let is_grant = self.is_grant;
+    Value::create(_fbb, &ValueArgs{
+      path,
+      data,
+      version,
+      owner,
+      session,
+      is_grant,
+    })
+  }
+}
+pub enum ChangeOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Change<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Change<'a> {
+  type Inner = Change<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Change<'a> {
+  pub const VT_KIND: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 8;
+  pub const VT_IF_VERSION: ::flatbuffers::VOffsetT = 10;
+  pub const VT_OWNER: ::flatbuffers::VOffsetT = 12;
+  pub const VT_IS_SEQUENTIAL: ::flatbuffers::VOffsetT = 14;
+  pub const VT_IS_GRANT: ::flatbuffers::VOffsetT = 16;
+  pub const VT_IF_FIRST: ::flatbuffers::VOffsetT = 18;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Change { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangeArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Change<'bldr>> {
+    let mut builder = ChangeBuilder::new(_fbb);
+    builder.add_owner(args.owner);
+    if let Some(x) = args.if_version { builder.add_if_version(x); }
+    if let Some(x) = args.data { builder.add_data(x); }
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_if_first(args.if_first);
+    builder.add_is_grant(args.is_grant);
+    builder.add_is_sequential(args.is_sequential);
+    builder.add_kind(args.kind);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ChangeT {
+    let kind = self.kind();
+    let path = {
+      let x = self.path();
+      alloc::string::ToString::to_string(x)
+    };
+    let data = {
+      let x = self.data();
+      x.into_iter().collect()
+    };
+    let if_version = self.if_version();
+    let owner = self.owner();
+    let is_sequential = self.is_sequential();
+    let is_grant = self.is_grant();
+    let if_first = self.if_first();
+    ChangeT {
+      kind,
+      path,
+      data,
+      if_version,
+      owner,
+      is_sequential,
+      is_grant,
+      if_first,
+    }
+  }
+
+  #[inline]
+  pub fn kind(&self) -> ChangeKind {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ChangeKind>(Change::VT_KIND, Some(ChangeKind::Put)).unwrap()}
+  }
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Change::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Change::VT_DATA, None).unwrap()}
+  }
+  /// Zero asks that there be no such value. A check with no version asks that there be one.
+  #[inline]
+  pub fn if_version(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Change::VT_IF_VERSION, None)}
+  }
+  /// The rest are for a put that creates. An owner makes the value ephemeral.
+  #[inline]
+  pub fn owner(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Change::VT_OWNER, Some(0)).unwrap()}
+  }
+  /// A rising number is added to its name.
+  #[inline]
+  pub fn is_sequential(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Change::VT_IS_SEQUENTIAL, Some(false)).unwrap()}
+  }
+  /// Its owner is a new lease under `owner`.
+  #[inline]
+  pub fn is_grant(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Change::VT_IS_GRANT, Some(false)).unwrap()}
+  }
+  /// Refuses if there is a grant whose path starts with `path`.
+  #[inline]
+  pub fn if_first(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Change::VT_IF_FIRST, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Change<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<ChangeKind>("kind", Self::VT_KIND, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("data", Self::VT_DATA, true)?
+     .visit_field::<u64>("if_version", Self::VT_IF_VERSION, false)?
+     .visit_field::<u64>("owner", Self::VT_OWNER, false)?
+     .visit_field::<bool>("is_sequential", Self::VT_IS_SEQUENTIAL, false)?
+     .visit_field::<bool>("is_grant", Self::VT_IS_GRANT, false)?
+     .visit_field::<bool>("if_first", Self::VT_IF_FIRST, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangeArgs<'a> {
+    pub kind: ChangeKind,
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub if_version: Option<u64>,
+    pub owner: u64,
+    pub is_sequential: bool,
+    pub is_grant: bool,
+    pub if_first: bool,
+}
+impl<'a> Default for ChangeArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChangeArgs {
+      kind: ChangeKind::Put,
+      path: None, // required field
+      data: None, // required field
+      if_version: None,
+      owner: 0,
+      is_sequential: false,
+      is_grant: false,
+      if_first: false,
+    }
+  }
+}
+
+pub struct ChangeBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangeBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_kind(&mut self, kind: ChangeKind) {
+    self.fbb_.push_slot::<ChangeKind>(Change::VT_KIND, kind, ChangeKind::Put);
+  }
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Change::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Change::VT_DATA, data);
+  }
+  #[inline]
+  pub fn add_if_version(&mut self, if_version: u64) {
+    self.fbb_.push_slot_always::<u64>(Change::VT_IF_VERSION, if_version);
+  }
+  #[inline]
+  pub fn add_owner(&mut self, owner: u64) {
+    self.fbb_.push_slot::<u64>(Change::VT_OWNER, owner, 0);
+  }
+  #[inline]
+  pub fn add_is_sequential(&mut self, is_sequential: bool) {
+    self.fbb_.push_slot::<bool>(Change::VT_IS_SEQUENTIAL, is_sequential, false);
+  }
+  #[inline]
+  pub fn add_is_grant(&mut self, is_grant: bool) {
+    self.fbb_.push_slot::<bool>(Change::VT_IS_GRANT, is_grant, false);
+  }
+  #[inline]
+  pub fn add_if_first(&mut self, if_first: bool) {
+    self.fbb_.push_slot::<bool>(Change::VT_IF_FIRST, if_first, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangeBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangeBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Change<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Change::VT_PATH,"path");
+    self.fbb_.required(o, Change::VT_DATA,"data");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Change<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Change");
+      ds.field("kind", &self.kind());
+      ds.field("path", &self.path());
+      ds.field("data", &self.data());
+      ds.field("if_version", &self.if_version());
+      ds.field("owner", &self.owner());
+      ds.field("is_sequential", &self.is_sequential());
+      ds.field("is_grant", &self.is_grant());
+      ds.field("if_first", &self.if_first());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ChangeT {
+  pub kind: ChangeKind,
+  pub path: alloc::string::String,
+  pub data: alloc::vec::Vec<u8>,
+  pub if_version: Option<u64>,
+  pub owner: u64,
+  pub is_sequential: bool,
+  pub is_grant: bool,
+  pub if_first: bool,
+}
+impl Default for ChangeT {
+  fn default() -> Self {
+    Self {
+      kind: ChangeKind::Put,
+      path: alloc::string::ToString::to_string(""),
+      data: Default::default(),
+      if_version: None,
+      owner: 0,
+      is_sequential: false,
+      is_grant: false,
+      if_first: false,
+    }
+  }
+}
+impl ChangeT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Change<'b>> {
+    let kind = self.kind;
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let data = Some({
+      let x = &self.data;
+      _fbb.create_vector(x)
+    });
+    let if_version = self.if_version;
+    let owner = self.owner;
+    let is_sequential = self.is_sequential;
+    let is_grant = self.is_grant;
+    let if_first = self.if_first;
+    Change::create(_fbb, &ChangeArgs{
+      kind,
+      path,
+      data,
+      if_version,
+      owner,
+      is_sequential,
+      is_grant,
+      if_first,
+    })
+  }
+}
+pub enum ChangeValuesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// All take effect in order, or none does.
+pub struct ChangeValues<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ChangeValues<'a> {
+  type Inner = ChangeValues<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ChangeValues<'a> {
+  pub const VT_CHANGES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ChangeValues { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ChangeValuesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ChangeValues<'bldr>> {
+    let mut builder = ChangeValuesBuilder::new(_fbb);
+    if let Some(x) = args.changes { builder.add_changes(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ChangeValuesT {
+    let changes = {
+      let x = self.changes();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    ChangeValuesT {
+      changes,
+    }
+  }
+
+  #[inline]
+  pub fn changes(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Change<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Change>>>>(ChangeValues::VT_CHANGES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ChangeValues<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Change>>>>("changes", Self::VT_CHANGES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ChangeValuesArgs<'a> {
+    pub changes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Change<'a>>>>>,
+}
+impl<'a> Default for ChangeValuesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ChangeValuesArgs {
+      changes: None, // required field
+    }
+  }
+}
+
+pub struct ChangeValuesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ChangeValuesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_changes(&mut self, changes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Change<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ChangeValues::VT_CHANGES, changes);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ChangeValuesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ChangeValuesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ChangeValues<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ChangeValues::VT_CHANGES,"changes");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ChangeValues<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ChangeValues");
+      ds.field("changes", &self.changes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ChangeValuesT {
+  pub changes: alloc::vec::Vec<ChangeT>,
+}
+impl Default for ChangeValuesT {
+  fn default() -> Self {
+    Self {
+      changes: Default::default(),
+    }
+  }
+}
+impl ChangeValuesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ChangeValues<'b>> {
+    let changes = Some({
+      let x = &self.changes;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    ChangeValues::create(_fbb, &ChangeValuesArgs{
+      changes,
+    })
+  }
+}
+pub enum ValuesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A value for each change, without its data. One that is absent has version zero.
+pub struct Values<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Values<'a> {
+  type Inner = Values<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Values<'a> {
+  pub const VT_VALUES: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Values { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ValuesArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Values<'bldr>> {
+    let mut builder = ValuesBuilder::new(_fbb);
+    if let Some(x) = args.values { builder.add_values(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ValuesT {
+    let values = {
+      let x = self.values();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    ValuesT {
+      values,
+    }
+  }
+
+  #[inline]
+  pub fn values(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Value<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Value>>>>(Values::VT_VALUES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Values<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Value>>>>("values", Self::VT_VALUES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ValuesArgs<'a> {
+    pub values: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Value<'a>>>>>,
+}
+impl<'a> Default for ValuesArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ValuesArgs {
+      values: None, // required field
+    }
+  }
+}
+
+pub struct ValuesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ValuesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_values(&mut self, values: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Value<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Values::VT_VALUES, values);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ValuesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ValuesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Values<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Values::VT_VALUES,"values");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Values<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Values");
+      ds.field("values", &self.values());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ValuesT {
+  pub values: alloc::vec::Vec<ValueT>,
+}
+impl Default for ValuesT {
+  fn default() -> Self {
+    Self {
+      values: Default::default(),
+    }
+  }
+}
+impl ValuesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Values<'b>> {
+    let values = Some({
+      let x = &self.values;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    Values::create(_fbb, &ValuesArgs{
+      values,
+    })
+  }
+}
+pub enum ListGrantsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// One page of the values that are grants, oldest first, with their data.
+pub struct ListGrants<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListGrants<'a> {
+  type Inner = ListGrants<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListGrants<'a> {
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListGrants { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ListGrantsArgs
+  ) -> ::flatbuffers::WIPOffset<ListGrants<'bldr>> {
+    let mut builder = ListGrantsBuilder::new(_fbb);
+    builder.add_after(args.after);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListGrantsT {
+    let after = self.after();
+    ListGrantsT {
+      after,
+    }
+  }
+
+  #[inline]
+  pub fn after(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListGrants::VT_AFTER, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListGrants<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("after", Self::VT_AFTER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListGrantsArgs {
+    pub after: u64,
+}
+impl<'a> Default for ListGrantsArgs {
+  #[inline]
+  fn default() -> Self {
+    ListGrantsArgs {
+      after: 0,
+    }
+  }
+}
+
+pub struct ListGrantsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListGrantsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_after(&mut self, after: u64) {
+    self.fbb_.push_slot::<u64>(ListGrants::VT_AFTER, after, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListGrantsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListGrantsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListGrants<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListGrants<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListGrants");
+      ds.field("after", &self.after());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListGrantsT {
+  pub after: u64,
+}
+impl Default for ListGrantsT {
+  fn default() -> Self {
+    Self {
+      after: 0,
+    }
+  }
+}
+impl ListGrantsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListGrants<'b>> {
+    let after = self.after;
+    ListGrants::create(_fbb, &ListGrantsArgs{
+      after,
+    })
+  }
+}
+pub enum ViewOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct View<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for View<'a> {
+  type Inner = View<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> View<'a> {
+  pub const VT_STAMP: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VALUE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_CHILDREN: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    View { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ViewArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<View<'bldr>> {
+    let mut builder = ViewBuilder::new(_fbb);
+    if let Some(x) = args.children { builder.add_children(x); }
+    if let Some(x) = args.value { builder.add_value(x); }
+    if let Some(x) = args.stamp { builder.add_stamp(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ViewT {
+    let stamp = {
+      let x = self.stamp();
+      x.unpack()
+    };
+    let value = self.value().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
+    let children = {
+      let x = self.children();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    ViewT {
+      stamp,
+      value,
+      children,
+    }
+  }
+
+  #[inline]
+  pub fn stamp(&self) -> &'a Stamp {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Stamp>(View::VT_STAMP, None).unwrap()}
+  }
+  #[inline]
+  pub fn value(&self) -> Option<Value<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Value>>(View::VT_VALUE, None)}
+  }
+  #[inline]
+  pub fn children(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Value<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Value>>>>(View::VT_CHILDREN, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for View<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Stamp>("stamp", Self::VT_STAMP, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Value>>("value", Self::VT_VALUE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Value>>>>("children", Self::VT_CHILDREN, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ViewArgs<'a> {
+    pub stamp: Option<&'a Stamp>,
+    pub value: Option<::flatbuffers::WIPOffset<Value<'a>>>,
+    pub children: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Value<'a>>>>>,
+}
+impl<'a> Default for ViewArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ViewArgs {
+      stamp: None, // required field
+      value: None,
+      children: None, // required field
+    }
+  }
+}
+
+pub struct ViewBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ViewBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_stamp(&mut self, stamp: &Stamp) {
+    self.fbb_.push_slot_always::<&Stamp>(View::VT_STAMP, stamp);
+  }
+  #[inline]
+  pub fn add_value(&mut self, value: ::flatbuffers::WIPOffset<Value<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Value>>(View::VT_VALUE, value);
+  }
+  #[inline]
+  pub fn add_children(&mut self, children: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Value<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(View::VT_CHILDREN, children);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ViewBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ViewBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<View<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, View::VT_STAMP,"stamp");
+    self.fbb_.required(o, View::VT_CHILDREN,"children");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for View<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("View");
+      ds.field("stamp", &self.stamp());
+      ds.field("value", &self.value());
+      ds.field("children", &self.children());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ViewT {
+  pub stamp: StampT,
+  pub value: Option<alloc::boxed::Box<ValueT>>,
+  pub children: alloc::vec::Vec<ValueT>,
+}
+impl Default for ViewT {
+  fn default() -> Self {
+    Self {
+      stamp: Default::default(),
+      value: None,
+      children: Default::default(),
+    }
+  }
+}
+impl ViewT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<View<'b>> {
+    let stamp_tmp = Some(self.stamp.pack());
+    let stamp = stamp_tmp.as_ref();
+    let value = self.value.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let children = Some({
+      let x = &self.children;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    View::create(_fbb, &ViewArgs{
+      stamp,
+      value,
+      children,
+    })
+  }
+}
+pub enum ReadValueOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ReadValue<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadValue<'a> {
+  type Inner = ReadValue<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadValue<'a> {
+  pub const VT_PATH: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WITH_CHILDREN: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadValue { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadValueArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadValue<'bldr>> {
+    let mut builder = ReadValueBuilder::new(_fbb);
+    if let Some(x) = args.path { builder.add_path(x); }
+    builder.add_with_children(args.with_children);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadValueT {
+    let path = {
+      let x = self.path();
+      alloc::string::ToString::to_string(x)
+    };
+    let with_children = self.with_children();
+    ReadValueT {
+      path,
+      with_children,
+    }
+  }
+
+  #[inline]
+  pub fn path(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ReadValue::VT_PATH, None).unwrap()}
+  }
+  #[inline]
+  pub fn with_children(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ReadValue::VT_WITH_CHILDREN, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadValue<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("path", Self::VT_PATH, true)?
+     .visit_field::<bool>("with_children", Self::VT_WITH_CHILDREN, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadValueArgs<'a> {
+    pub path: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub with_children: bool,
+}
+impl<'a> Default for ReadValueArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadValueArgs {
+      path: None, // required field
+      with_children: false,
+    }
+  }
+}
+
+pub struct ReadValueBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadValueBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_path(&mut self, path: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ReadValue::VT_PATH, path);
+  }
+  #[inline]
+  pub fn add_with_children(&mut self, with_children: bool) {
+    self.fbb_.push_slot::<bool>(ReadValue::VT_WITH_CHILDREN, with_children, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadValueBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadValueBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadValue<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReadValue::VT_PATH,"path");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadValue<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadValue");
+      ds.field("path", &self.path());
+      ds.field("with_children", &self.with_children());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadValueT {
+  pub path: alloc::string::String,
+  pub with_children: bool,
+}
+impl Default for ReadValueT {
+  fn default() -> Self {
+    Self {
+      path: alloc::string::ToString::to_string(""),
+      with_children: false,
+    }
+  }
+}
+impl ReadValueT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadValue<'b>> {
+    let path = Some({
+      let x = &self.path;
+      _fbb.create_string(x)
+    });
+    let with_children = self.with_children;
+    ReadValue::create(_fbb, &ReadValueArgs{
+      path,
+      with_children,
+    })
+  }
+}
+pub enum WatchValueOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Answered once the view is not the one `seen`, or after a while. It replaces the watch's earlier call.
+pub struct WatchValue<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for WatchValue<'a> {
+  type Inner = WatchValue<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> WatchValue<'a> {
+  pub const VT_READ: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SESSION: ::flatbuffers::VOffsetT = 6;
+  pub const VT_WATCH: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SEEN: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    WatchValue { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WatchValueArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<WatchValue<'bldr>> {
+    let mut builder = WatchValueBuilder::new(_fbb);
+    builder.add_watch(args.watch);
+    builder.add_session(args.session);
+    if let Some(x) = args.seen { builder.add_seen(x); }
+    if let Some(x) = args.read { builder.add_read(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> WatchValueT {
+    let read = {
+      let x = self.read();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    let session = self.session();
+    let watch = self.watch();
+    let seen = self.seen().map(|x| {
+      x.unpack()
+    });
+    WatchValueT {
+      read,
+      session,
+      watch,
+      seen,
+    }
+  }
+
+  #[inline]
+  pub fn read(&self) -> ReadValue<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ReadValue>>(WatchValue::VT_READ, None).unwrap()}
+  }
+  #[inline]
+  pub fn session(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WatchValue::VT_SESSION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn watch(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(WatchValue::VT_WATCH, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn seen(&self) -> Option<&'a Stamp> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Stamp>(WatchValue::VT_SEEN, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for WatchValue<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ReadValue>>("read", Self::VT_READ, true)?
+     .visit_field::<u64>("session", Self::VT_SESSION, false)?
+     .visit_field::<u64>("watch", Self::VT_WATCH, false)?
+     .visit_field::<Stamp>("seen", Self::VT_SEEN, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WatchValueArgs<'a> {
+    pub read: Option<::flatbuffers::WIPOffset<ReadValue<'a>>>,
+    pub session: u64,
+    pub watch: u64,
+    pub seen: Option<&'a Stamp>,
+}
+impl<'a> Default for WatchValueArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WatchValueArgs {
+      read: None, // required field
+      session: 0,
+      watch: 0,
+      seen: None,
+    }
+  }
+}
+
+pub struct WatchValueBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WatchValueBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_read(&mut self, read: ::flatbuffers::WIPOffset<ReadValue<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ReadValue>>(WatchValue::VT_READ, read);
+  }
+  #[inline]
+  pub fn add_session(&mut self, session: u64) {
+    self.fbb_.push_slot::<u64>(WatchValue::VT_SESSION, session, 0);
+  }
+  #[inline]
+  pub fn add_watch(&mut self, watch: u64) {
+    self.fbb_.push_slot::<u64>(WatchValue::VT_WATCH, watch, 0);
+  }
+  #[inline]
+  pub fn add_seen(&mut self, seen: &Stamp) {
+    self.fbb_.push_slot_always::<&Stamp>(WatchValue::VT_SEEN, seen);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WatchValueBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WatchValueBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<WatchValue<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, WatchValue::VT_READ,"read");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for WatchValue<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("WatchValue");
+      ds.field("read", &self.read());
+      ds.field("session", &self.session());
+      ds.field("watch", &self.watch());
+      ds.field("seen", &self.seen());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct WatchValueT {
+  pub read: alloc::boxed::Box<ReadValueT>,
+  pub session: u64,
+  pub watch: u64,
+  pub seen: Option<StampT>,
+}
+impl Default for WatchValueT {
+  fn default() -> Self {
+    Self {
+      read: Default::default(),
+      session: 0,
+      watch: 0,
+      seen: None,
+    }
+  }
+}
+impl WatchValueT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<WatchValue<'b>> {
+    let read = Some({
+      let x = &self.read;
+      x.pack(_fbb)
+    });
+    let session = self.session;
+    let watch = self.watch;
+    let seen_tmp = self.seen.as_ref().map(|x| x.pack());
+    let seen = seen_tmp.as_ref();
+    WatchValue::create(_fbb, &WatchValueArgs{
+      read,
+      session,
+      watch,
+      seen,
+    })
+  }
+}
+pub enum UnwatchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Unwatch<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Unwatch<'a> {
+  type Inner = Unwatch<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Unwatch<'a> {
+  pub const VT_SESSION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_WATCH: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Unwatch { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args UnwatchArgs
+  ) -> ::flatbuffers::WIPOffset<Unwatch<'bldr>> {
+    let mut builder = UnwatchBuilder::new(_fbb);
+    builder.add_watch(args.watch);
+    builder.add_session(args.session);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> UnwatchT {
+    let session = self.session();
+    let watch = self.watch();
+    UnwatchT {
+      session,
+      watch,
+    }
+  }
+
+  #[inline]
+  pub fn session(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Unwatch::VT_SESSION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn watch(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Unwatch::VT_WATCH, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Unwatch<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("session", Self::VT_SESSION, false)?
+     .visit_field::<u64>("watch", Self::VT_WATCH, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct UnwatchArgs {
+    pub session: u64,
+    pub watch: u64,
+}
+impl<'a> Default for UnwatchArgs {
+  #[inline]
+  fn default() -> Self {
+    UnwatchArgs {
+      session: 0,
+      watch: 0,
+    }
+  }
+}
+
+pub struct UnwatchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> UnwatchBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_session(&mut self, session: u64) {
+    self.fbb_.push_slot::<u64>(Unwatch::VT_SESSION, session, 0);
+  }
+  #[inline]
+  pub fn add_watch(&mut self, watch: u64) {
+    self.fbb_.push_slot::<u64>(Unwatch::VT_WATCH, watch, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> UnwatchBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    UnwatchBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Unwatch<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Unwatch<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Unwatch");
+      ds.field("session", &self.session());
+      ds.field("watch", &self.watch());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct UnwatchT {
+  pub session: u64,
+  pub watch: u64,
+}
+impl Default for UnwatchT {
+  fn default() -> Self {
+    Self {
+      session: 0,
+      watch: 0,
+    }
+  }
+}
+impl UnwatchT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Unwatch<'b>> {
+    let session = self.session;
+    let watch = self.watch;
+    Unwatch::create(_fbb, &UnwatchArgs{
+      session,
+      watch,
+    })
+  }
+}
+pub enum KeyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// `access_key` is its principal. The secret is derived from that, and is only ever in the reply to its creation.
+pub struct Key<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Key<'a> {
+  type Inner = Key<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Key<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ACCESS_KEY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_RIGHTS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PATHS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CREATED_UNIX_MS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SECRET: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Key { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args KeyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Key<'bldr>> {
+    let mut builder = KeyBuilder::new(_fbb);
+    builder.add_created_unix_ms(args.created_unix_ms);
+    if let Some(x) = args.secret { builder.add_secret(x); }
+    if let Some(x) = args.paths { builder.add_paths(x); }
+    if let Some(x) = args.rights { builder.add_rights(x); }
+    if let Some(x) = args.access_key { builder.add_access_key(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> KeyT {
+    let name = {
+      let x = self.name();
+      alloc::string::ToString::to_string(x)
+    };
+    let access_key = {
+      let x = self.access_key();
+      alloc::string::ToString::to_string(x)
+    };
+    let rights = {
+      let x = self.rights();
+      x.into_iter().collect()
+    };
+    let paths = {
+      let x = self.paths();
+      x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
+    };
+    let created_unix_ms = self.created_unix_ms();
+    let secret = self.secret().map(|x| {
+      x.into_iter().collect()
+    });
+    KeyT {
+      name,
+      access_key,
+      rights,
+      paths,
+      created_unix_ms,
+      secret,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Key::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn access_key(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Key::VT_ACCESS_KEY, None).unwrap()}
+  }
+  #[inline]
+  pub fn rights(&self) -> ::flatbuffers::Vector<'a, Right> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Right>>>(Key::VT_RIGHTS, None).unwrap()}
+  }
+  #[inline]
+  pub fn paths(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Key::VT_PATHS, None).unwrap()}
+  }
+  #[inline]
+  pub fn created_unix_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Key::VT_CREATED_UNIX_MS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn secret(&self) -> Option<::flatbuffers::Vector<'a, u8>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Key::VT_SECRET, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Key<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("access_key", Self::VT_ACCESS_KEY, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Right>>>("rights", Self::VT_RIGHTS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("paths", Self::VT_PATHS, true)?
+     .visit_field::<u64>("created_unix_ms", Self::VT_CREATED_UNIX_MS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("secret", Self::VT_SECRET, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KeyArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub access_key: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub rights: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Right>>>,
+    pub paths: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub created_unix_ms: u64,
+    pub secret: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for KeyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    KeyArgs {
+      name: None, // required field
+      access_key: None, // required field
+      rights: None, // required field
+      paths: None, // required field
+      created_unix_ms: 0,
+      secret: None,
+    }
+  }
+}
+
+pub struct KeyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KeyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Key::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_access_key(&mut self, access_key: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Key::VT_ACCESS_KEY, access_key);
+  }
+  #[inline]
+  pub fn add_rights(&mut self, rights: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Right>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Key::VT_RIGHTS, rights);
+  }
+  #[inline]
+  pub fn add_paths(&mut self, paths: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Key::VT_PATHS, paths);
+  }
+  #[inline]
+  pub fn add_created_unix_ms(&mut self, created_unix_ms: u64) {
+    self.fbb_.push_slot::<u64>(Key::VT_CREATED_UNIX_MS, created_unix_ms, 0);
+  }
+  #[inline]
+  pub fn add_secret(&mut self, secret: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Key::VT_SECRET, secret);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KeyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KeyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Key<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Key::VT_NAME,"name");
+    self.fbb_.required(o, Key::VT_ACCESS_KEY,"access_key");
+    self.fbb_.required(o, Key::VT_RIGHTS,"rights");
+    self.fbb_.required(o, Key::VT_PATHS,"paths");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Key<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Key");
+      ds.field("name", &self.name());
+      ds.field("access_key", &self.access_key());
+      ds.field("rights", &self.rights());
+      ds.field("paths", &self.paths());
+      ds.field("created_unix_ms", &self.created_unix_ms());
+      ds.field("secret", &self.secret());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeyT {
+  pub name: alloc::string::String,
+  pub access_key: alloc::string::String,
+  pub rights: alloc::vec::Vec<Right>,
+  pub paths: alloc::vec::Vec<alloc::string::String>,
+  pub created_unix_ms: u64,
+  pub secret: Option<alloc::vec::Vec<u8>>,
+}
+impl Default for KeyT {
+  fn default() -> Self {
+    Self {
+      name: alloc::string::ToString::to_string(""),
+      access_key: alloc::string::ToString::to_string(""),
+      rights: Default::default(),
+      paths: Default::default(),
+      created_unix_ms: 0,
+      secret: None,
+    }
+  }
+}
+impl KeyT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Key<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let access_key = Some({
+      let x = &self.access_key;
+      _fbb.create_string(x)
+    });
+    let rights = Some({
+      let x = &self.rights;
+      _fbb.create_vector(x)
+    });
+    let paths = Some({
+      let x = &self.paths;
+      let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
+    let created_unix_ms = self.created_unix_ms;
+    let secret = self.secret.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    Key::create(_fbb, &KeyArgs{
+      name,
+      access_key,
+      rights,
+      paths,
+      created_unix_ms,
+      secret,
+    })
+  }
+}
+pub enum CreateKeyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct CreateKey<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CreateKey<'a> {
+  type Inner = CreateKey<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CreateKey<'a> {
+  pub const VT_KEY: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CreateKey { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CreateKeyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<CreateKey<'bldr>> {
+    let mut builder = CreateKeyBuilder::new(_fbb);
+    if let Some(x) = args.key { builder.add_key(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CreateKeyT {
+    let key = {
+      let x = self.key();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    CreateKeyT {
+      key,
+    }
+  }
+
+  #[inline]
+  pub fn key(&self) -> Key<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Key>>(CreateKey::VT_KEY, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CreateKey<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Key>>("key", Self::VT_KEY, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CreateKeyArgs<'a> {
+    pub key: Option<::flatbuffers::WIPOffset<Key<'a>>>,
+}
+impl<'a> Default for CreateKeyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CreateKeyArgs {
+      key: None, // required field
+    }
+  }
+}
+
+pub struct CreateKeyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CreateKeyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_key(&mut self, key: ::flatbuffers::WIPOffset<Key<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Key>>(CreateKey::VT_KEY, key);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CreateKeyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CreateKeyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CreateKey<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, CreateKey::VT_KEY,"key");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CreateKey<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CreateKey");
+      ds.field("key", &self.key());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CreateKeyT {
+  pub key: alloc::boxed::Box<KeyT>,
+}
+impl Default for CreateKeyT {
+  fn default() -> Self {
+    Self {
+      key: Default::default(),
+    }
+  }
+}
+impl CreateKeyT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<CreateKey<'b>> {
+    let key = Some({
+      let x = &self.key;
+      x.pack(_fbb)
+    });
+    CreateKey::create(_fbb, &CreateKeyArgs{
+      key,
+    })
+  }
+}
+pub enum RevokeKeyOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct RevokeKey<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RevokeKey<'a> {
+  type Inner = RevokeKey<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RevokeKey<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RevokeKey { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RevokeKeyArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RevokeKey<'bldr>> {
+    let mut builder = RevokeKeyBuilder::new(_fbb);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RevokeKeyT {
+    let name = {
+      let x = self.name();
+      alloc::string::ToString::to_string(x)
+    };
+    RevokeKeyT {
+      name,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RevokeKey::VT_NAME, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RevokeKey<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RevokeKeyArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RevokeKeyArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RevokeKeyArgs {
+      name: None, // required field
+    }
+  }
+}
+
+pub struct RevokeKeyBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RevokeKeyBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RevokeKey::VT_NAME, name);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RevokeKeyBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RevokeKeyBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RevokeKey<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RevokeKey::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RevokeKey<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RevokeKey");
+      ds.field("name", &self.name());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RevokeKeyT {
+  pub name: alloc::string::String,
+}
+impl Default for RevokeKeyT {
+  fn default() -> Self {
+    Self {
+      name: alloc::string::ToString::to_string(""),
+    }
+  }
+}
+impl RevokeKeyT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RevokeKey<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    RevokeKey::create(_fbb, &RevokeKeyArgs{
+      name,
+    })
+  }
+}
+pub enum ListKeysOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ListKeys<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListKeys<'a> {
+  type Inner = ListKeys<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListKeys<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListKeys { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ListKeysArgs
+  ) -> ::flatbuffers::WIPOffset<ListKeys<'bldr>> {
+    let mut builder = ListKeysBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListKeysT {
+    ListKeysT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListKeys<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListKeysArgs {
+}
+impl<'a> Default for ListKeysArgs {
+  #[inline]
+  fn default() -> Self {
+    ListKeysArgs {
+    }
+  }
+}
+
+pub struct ListKeysBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListKeysBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListKeysBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListKeysBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListKeys<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListKeys<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListKeys");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListKeysT {
+}
+impl Default for ListKeysT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl ListKeysT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListKeys<'b>> {
+    ListKeys::create(_fbb, &ListKeysArgs{
+    })
+  }
+}
+pub enum KeysOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Until `is_settled`, some node may not have heard of a revocation.
+pub struct Keys<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Keys<'a> {
+  type Inner = Keys<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Keys<'a> {
+  pub const VT_KEYS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_IS_SETTLED: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Keys { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args KeysArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Keys<'bldr>> {
+    let mut builder = KeysBuilder::new(_fbb);
+    if let Some(x) = args.keys { builder.add_keys(x); }
+    builder.add_is_settled(args.is_settled);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> KeysT {
+    let keys = {
+      let x = self.keys();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let is_settled = self.is_settled();
+    KeysT {
+      keys,
+      is_settled,
+    }
+  }
+
+  #[inline]
+  pub fn keys(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Key<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Key>>>>(Keys::VT_KEYS, None).unwrap()}
+  }
+  #[inline]
+  pub fn is_settled(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Keys::VT_IS_SETTLED, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Keys<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Key>>>>("keys", Self::VT_KEYS, true)?
+     .visit_field::<bool>("is_settled", Self::VT_IS_SETTLED, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KeysArgs<'a> {
+    pub keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Key<'a>>>>>,
+    pub is_settled: bool,
+}
+impl<'a> Default for KeysArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    KeysArgs {
+      keys: None, // required field
+      is_settled: false,
+    }
+  }
+}
+
+pub struct KeysBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KeysBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_keys(&mut self, keys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Key<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Keys::VT_KEYS, keys);
+  }
+  #[inline]
+  pub fn add_is_settled(&mut self, is_settled: bool) {
+    self.fbb_.push_slot::<bool>(Keys::VT_IS_SETTLED, is_settled, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KeysBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KeysBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Keys<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Keys::VT_KEYS,"keys");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Keys<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Keys");
+      ds.field("keys", &self.keys());
+      ds.field("is_settled", &self.is_settled());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeysT {
+  pub keys: alloc::vec::Vec<KeyT>,
+  pub is_settled: bool,
+}
+impl Default for KeysT {
+  fn default() -> Self {
+    Self {
+      keys: Default::default(),
+      is_settled: false,
+    }
+  }
+}
+impl KeysT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Keys<'b>> {
+    let keys = Some({
+      let x = &self.keys;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let is_settled = self.is_settled;
+    Keys::create(_fbb, &KeysArgs{
+      keys,
+      is_settled,
     })
   }
 }
@@ -9173,6 +12334,7 @@ impl<'a> Heartbeat<'a> {
   pub const VT_OPEN_BLOCKS: ::flatbuffers::VOffsetT = 22;
   pub const VT_QUIET_DISKS: ::flatbuffers::VOffsetT = 24;
   pub const VT_RETIRED_DISKS: ::flatbuffers::VOffsetT = 26;
+  pub const VT_REVOKED_KEYS: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9184,6 +12346,7 @@ impl<'a> Heartbeat<'a> {
     args: &'args HeartbeatArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Heartbeat<'bldr>> {
     let mut builder = HeartbeatBuilder::new(_fbb);
+    if let Some(x) = args.revoked_keys { builder.add_revoked_keys(x); }
     builder.add_sequence(args.sequence);
     builder.add_session(args.session);
     builder.add_node(args.node);
@@ -9230,6 +12393,7 @@ impl<'a> Heartbeat<'a> {
       let x = self.retired_disks();
       x.into_iter().collect()
     };
+    let revoked_keys = self.revoked_keys();
     HeartbeatT {
       node,
       session,
@@ -9243,6 +12407,7 @@ impl<'a> Heartbeat<'a> {
       open_blocks,
       quiet_disks,
       retired_disks,
+      revoked_keys,
     }
   }
 
@@ -9335,6 +12500,14 @@ impl<'a> Heartbeat<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Heartbeat::VT_RETIRED_DISKS, None).unwrap()}
   }
+  /// How many revoked keys this leader has told it of.
+  #[inline]
+  pub fn revoked_keys(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Heartbeat::VT_REVOKED_KEYS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Heartbeat<'_> {
@@ -9355,6 +12528,7 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
      .visit_field::<u32>("open_blocks", Self::VT_OPEN_BLOCKS, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u16>>>("quiet_disks", Self::VT_QUIET_DISKS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("retired_disks", Self::VT_RETIRED_DISKS, true)?
+     .visit_field::<u64>("revoked_keys", Self::VT_REVOKED_KEYS, false)?
      .finish();
     Ok(())
   }
@@ -9372,6 +12546,7 @@ pub struct HeartbeatArgs<'a> {
     pub open_blocks: u32,
     pub quiet_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u16>>>,
     pub retired_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub revoked_keys: Option<u64>,
 }
 impl<'a> Default for HeartbeatArgs<'a> {
   #[inline]
@@ -9389,6 +12564,7 @@ impl<'a> Default for HeartbeatArgs<'a> {
       open_blocks: 0,
       quiet_disks: None, // required field
       retired_disks: None, // required field
+      revoked_keys: None,
     }
   }
 }
@@ -9447,6 +12623,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Heartbeat::VT_RETIRED_DISKS, retired_disks);
   }
   #[inline]
+  pub fn add_revoked_keys(&mut self, revoked_keys: u64) {
+    self.fbb_.push_slot_always::<u64>(Heartbeat::VT_REVOKED_KEYS, revoked_keys);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HeartbeatBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HeartbeatBuilder {
@@ -9482,6 +12662,7 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
       ds.field("open_blocks", &self.open_blocks());
       ds.field("quiet_disks", &self.quiet_disks());
       ds.field("retired_disks", &self.retired_disks());
+      ds.field("revoked_keys", &self.revoked_keys());
       ds.finish()
   }
 }
@@ -9499,6 +12680,7 @@ pub struct HeartbeatT {
   pub open_blocks: u32,
   pub quiet_disks: alloc::vec::Vec<u16>,
   pub retired_disks: alloc::vec::Vec<u64>,
+  pub revoked_keys: Option<u64>,
 }
 impl Default for HeartbeatT {
   fn default() -> Self {
@@ -9515,6 +12697,7 @@ impl Default for HeartbeatT {
       open_blocks: 0,
       quiet_disks: Default::default(),
       retired_disks: Default::default(),
+      revoked_keys: None,
     }
   }
 }
@@ -9553,6 +12736,7 @@ impl HeartbeatT {
       let x = &self.retired_disks;
       _fbb.create_vector(x)
     });
+    let revoked_keys = self.revoked_keys;
     Heartbeat::create(_fbb, &HeartbeatArgs{
       node,
       session,
@@ -9566,6 +12750,7 @@ impl HeartbeatT {
       open_blocks,
       quiet_disks,
       retired_disks,
+      revoked_keys,
     })
   }
 }
@@ -9799,6 +12984,7 @@ impl<'a> Orders<'a> {
   pub const VT_RETIRED_DISKS: ::flatbuffers::VOffsetT = 16;
   pub const VT_RECLAIM: ::flatbuffers::VOffsetT = 18;
   pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_REVOKED_KEYS: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -9811,6 +12997,7 @@ impl<'a> Orders<'a> {
   ) -> ::flatbuffers::WIPOffset<Orders<'bldr>> {
     let mut builder = OrdersBuilder::new(_fbb);
     builder.add_term(args.term);
+    if let Some(x) = args.revoked_keys { builder.add_revoked_keys(x); }
     if let Some(x) = args.members { builder.add_members(x); }
     if let Some(x) = args.retired_disks { builder.add_retired_disks(x); }
     if let Some(x) = args.closed_disks { builder.add_closed_disks(x); }
@@ -9850,6 +13037,9 @@ impl<'a> Orders<'a> {
       let x = self.members();
       x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
     };
+    let revoked_keys = self.revoked_keys().map(|x| {
+      x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
+    });
     OrdersT {
       term,
       send_report,
@@ -9860,6 +13050,7 @@ impl<'a> Orders<'a> {
       retired_disks,
       reclaim,
       members,
+      revoked_keys,
     }
   }
 
@@ -9929,6 +13120,14 @@ impl<'a> Orders<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Orders::VT_MEMBERS, None).unwrap()}
   }
+  /// All of them, unless the node knows them already.
+  #[inline]
+  pub fn revoked_keys(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Orders::VT_REVOKED_KEYS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Orders<'_> {
@@ -9946,6 +13145,7 @@ impl ::flatbuffers::Verifiable for Orders<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("retired_disks", Self::VT_RETIRED_DISKS, true)?
      .visit_field::<bool>("reclaim", Self::VT_RECLAIM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("members", Self::VT_MEMBERS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("revoked_keys", Self::VT_REVOKED_KEYS, false)?
      .finish();
     Ok(())
   }
@@ -9960,6 +13160,7 @@ pub struct OrdersArgs<'a> {
     pub retired_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub reclaim: bool,
     pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub revoked_keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
 }
 impl<'a> Default for OrdersArgs<'a> {
   #[inline]
@@ -9974,6 +13175,7 @@ impl<'a> Default for OrdersArgs<'a> {
       retired_disks: None, // required field
       reclaim: false,
       members: None, // required field
+      revoked_keys: None,
     }
   }
 }
@@ -10020,6 +13222,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OrdersBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_MEMBERS, members);
   }
   #[inline]
+  pub fn add_revoked_keys(&mut self, revoked_keys: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<&'b  str>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_REVOKED_KEYS, revoked_keys);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OrdersBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OrdersBuilder {
@@ -10052,6 +13258,7 @@ impl ::core::fmt::Debug for Orders<'_> {
       ds.field("retired_disks", &self.retired_disks());
       ds.field("reclaim", &self.reclaim());
       ds.field("members", &self.members());
+      ds.field("revoked_keys", &self.revoked_keys());
       ds.finish()
   }
 }
@@ -10066,6 +13273,7 @@ pub struct OrdersT {
   pub retired_disks: alloc::vec::Vec<u64>,
   pub reclaim: bool,
   pub members: alloc::vec::Vec<alloc::string::String>,
+  pub revoked_keys: Option<alloc::vec::Vec<alloc::string::String>>,
 }
 impl Default for OrdersT {
   fn default() -> Self {
@@ -10079,6 +13287,7 @@ impl Default for OrdersT {
       retired_disks: Default::default(),
       reclaim: false,
       members: Default::default(),
+      revoked_keys: None,
     }
   }
 }
@@ -10114,6 +13323,9 @@ impl OrdersT {
       let x = &self.members;
       let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
+    let revoked_keys = self.revoked_keys.as_ref().map(|x|{
+      let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
+    });
     Orders::create(_fbb, &OrdersArgs{
       term,
       send_report,
@@ -10124,6 +13336,7 @@ impl OrdersT {
       retired_disks,
       reclaim,
       members,
+      revoked_keys,
     })
   }
 }
@@ -16378,6 +19591,7 @@ impl CheckChainT {
 pub enum LocateBlockOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
+/// `proof` is an earlier grant to read it, however old. A block's writer, and a job that it is an input of, need none.
 pub struct LocateBlock<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -16393,6 +19607,7 @@ impl<'a> ::flatbuffers::Follow<'a> for LocateBlock<'a> {
 impl<'a> LocateBlock<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_LENGTH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PROOF: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -16405,6 +19620,7 @@ impl<'a> LocateBlock<'a> {
   ) -> ::flatbuffers::WIPOffset<LocateBlock<'bldr>> {
     let mut builder = LocateBlockBuilder::new(_fbb);
     builder.add_length(args.length);
+    if let Some(x) = args.proof { builder.add_proof(x); }
     if let Some(x) = args.name { builder.add_name(x); }
     builder.finish()
   }
@@ -16415,9 +19631,13 @@ impl<'a> LocateBlock<'a> {
       x.unpack()
     };
     let length = self.length();
+    let proof = self.proof().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
     LocateBlockT {
       name,
       length,
+      proof,
     }
   }
 
@@ -16435,6 +19655,13 @@ impl<'a> LocateBlock<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(LocateBlock::VT_LENGTH, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn proof(&self) -> Option<Grant<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Grant>>(LocateBlock::VT_PROOF, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for LocateBlock<'_> {
@@ -16445,6 +19672,7 @@ impl ::flatbuffers::Verifiable for LocateBlock<'_> {
     v.visit_table(pos)?
      .visit_field::<BlockName>("name", Self::VT_NAME, true)?
      .visit_field::<u64>("length", Self::VT_LENGTH, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Grant>>("proof", Self::VT_PROOF, false)?
      .finish();
     Ok(())
   }
@@ -16452,6 +19680,7 @@ impl ::flatbuffers::Verifiable for LocateBlock<'_> {
 pub struct LocateBlockArgs<'a> {
     pub name: Option<&'a BlockName>,
     pub length: u64,
+    pub proof: Option<::flatbuffers::WIPOffset<Grant<'a>>>,
 }
 impl<'a> Default for LocateBlockArgs<'a> {
   #[inline]
@@ -16459,6 +19688,7 @@ impl<'a> Default for LocateBlockArgs<'a> {
     LocateBlockArgs {
       name: None, // required field
       length: 0,
+      proof: None,
     }
   }
 }
@@ -16475,6 +19705,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LocateBlockBuilder<'a, 'b, A>
   #[inline]
   pub fn add_length(&mut self, length: u64) {
     self.fbb_.push_slot::<u64>(LocateBlock::VT_LENGTH, length, 0);
+  }
+  #[inline]
+  pub fn add_proof(&mut self, proof: ::flatbuffers::WIPOffset<Grant<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Grant>>(LocateBlock::VT_PROOF, proof);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LocateBlockBuilder<'a, 'b, A> {
@@ -16497,6 +19731,7 @@ impl ::core::fmt::Debug for LocateBlock<'_> {
     let mut ds = f.debug_struct("LocateBlock");
       ds.field("name", &self.name());
       ds.field("length", &self.length());
+      ds.field("proof", &self.proof());
       ds.finish()
   }
 }
@@ -16504,12 +19739,14 @@ impl ::core::fmt::Debug for LocateBlock<'_> {
 pub struct LocateBlockT {
   pub name: BlockNameT,
   pub length: u64,
+  pub proof: Option<alloc::boxed::Box<GrantT>>,
 }
 impl Default for LocateBlockT {
   fn default() -> Self {
     Self {
       name: Default::default(),
       length: 0,
+      proof: None,
     }
   }
 }
@@ -16521,9 +19758,13 @@ impl LocateBlockT {
     let name_tmp = Some(self.name.pack());
     let name = name_tmp.as_ref();
     let length = self.length;
+    let proof = self.proof.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     LocateBlock::create(_fbb, &LocateBlockArgs{
       name,
       length,
+      proof,
     })
   }
 }
@@ -20066,6 +23307,7 @@ pub enum SubmitJobOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// Records a job under `lease`, which becomes its id, and pins its inputs' blocks.
+/// Those of other leases need `proofs`: the submitter's grants to read them, which are not logged.
 pub struct SubmitJob<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -20082,6 +23324,7 @@ impl<'a> SubmitJob<'a> {
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
   pub const VT_PLAN: ::flatbuffers::VOffsetT = 6;
   pub const VT_INPUTS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PROOFS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -20094,6 +23337,7 @@ impl<'a> SubmitJob<'a> {
   ) -> ::flatbuffers::WIPOffset<SubmitJob<'bldr>> {
     let mut builder = SubmitJobBuilder::new(_fbb);
     builder.add_lease(args.lease);
+    if let Some(x) = args.proofs { builder.add_proofs(x); }
     if let Some(x) = args.inputs { builder.add_inputs(x); }
     if let Some(x) = args.plan { builder.add_plan(x); }
     builder.finish()
@@ -20109,10 +23353,14 @@ impl<'a> SubmitJob<'a> {
       let x = self.inputs();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let proofs = self.proofs().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
     SubmitJobT {
       lease,
       plan,
       inputs,
+      proofs,
     }
   }
 
@@ -20137,6 +23385,13 @@ impl<'a> SubmitJob<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, BlockName>>>(SubmitJob::VT_INPUTS, None).unwrap()}
   }
+  #[inline]
+  pub fn proofs(&self) -> Option<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Grant<'a>>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Grant>>>>(SubmitJob::VT_PROOFS, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SubmitJob<'_> {
@@ -20148,6 +23403,7 @@ impl ::flatbuffers::Verifiable for SubmitJob<'_> {
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Plan>>("plan", Self::VT_PLAN, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, BlockName>>>("inputs", Self::VT_INPUTS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Grant>>>>("proofs", Self::VT_PROOFS, false)?
      .finish();
     Ok(())
   }
@@ -20156,6 +23412,7 @@ pub struct SubmitJobArgs<'a> {
     pub lease: u64,
     pub plan: Option<::flatbuffers::WIPOffset<Plan<'a>>>,
     pub inputs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, BlockName>>>,
+    pub proofs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Grant<'a>>>>>,
 }
 impl<'a> Default for SubmitJobArgs<'a> {
   #[inline]
@@ -20164,6 +23421,7 @@ impl<'a> Default for SubmitJobArgs<'a> {
       lease: 0,
       plan: None, // required field
       inputs: None, // required field
+      proofs: None,
     }
   }
 }
@@ -20184,6 +23442,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubmitJobBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_inputs(&mut self, inputs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , BlockName>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SubmitJob::VT_INPUTS, inputs);
+  }
+  #[inline]
+  pub fn add_proofs(&mut self, proofs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Grant<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SubmitJob::VT_PROOFS, proofs);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SubmitJobBuilder<'a, 'b, A> {
@@ -20208,6 +23470,7 @@ impl ::core::fmt::Debug for SubmitJob<'_> {
       ds.field("lease", &self.lease());
       ds.field("plan", &self.plan());
       ds.field("inputs", &self.inputs());
+      ds.field("proofs", &self.proofs());
       ds.finish()
   }
 }
@@ -20216,6 +23479,7 @@ pub struct SubmitJobT {
   pub lease: u64,
   pub plan: alloc::boxed::Box<PlanT>,
   pub inputs: alloc::vec::Vec<BlockNameT>,
+  pub proofs: Option<alloc::vec::Vec<GrantT>>,
 }
 impl Default for SubmitJobT {
   fn default() -> Self {
@@ -20223,6 +23487,7 @@ impl Default for SubmitJobT {
       lease: 0,
       plan: Default::default(),
       inputs: Default::default(),
+      proofs: None,
     }
   }
 }
@@ -20240,10 +23505,14 @@ impl SubmitJobT {
       let x = &self.inputs;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
     });
+    let proofs = self.proofs.as_ref().map(|x|{
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
     SubmitJob::create(_fbb, &SubmitJobArgs{
       lease,
       plan,
       inputs,
+      proofs,
     })
   }
 }
@@ -20735,6 +24004,7 @@ pub enum WatchJobOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
 /// Makes the node the job's coordinator, unless it is already. Answered when the job ends, or with progress before.
+/// It needs the grant for the job's shuffles.
 pub struct WatchJob<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -23273,6 +26543,7 @@ impl<'a> RequestEnvelope<'a> {
   pub const VT_GRANT: ::flatbuffers::VOffsetT = 16;
   pub const VT_ANSWERED_BELOW: ::flatbuffers::VOffsetT = 18;
   pub const VT_ORIGIN: ::flatbuffers::VOffsetT = 20;
+  pub const VT_PINNED_SESSION: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -23284,6 +26555,7 @@ impl<'a> RequestEnvelope<'a> {
     args: &'args RequestEnvelopeArgs<'args>
   ) -> ::flatbuffers::WIPOffset<RequestEnvelope<'bldr>> {
     let mut builder = RequestEnvelopeBuilder::new(_fbb);
+    builder.add_pinned_session(args.pinned_session);
     builder.add_answered_below(args.answered_below);
     if let Some(x) = args.origin { builder.add_origin(x); }
     if let Some(x) = args.grant { builder.add_grant(x); }
@@ -23599,6 +26871,46 @@ impl<'a> RequestEnvelope<'a> {
             .expect("Invalid union table, expected `Request::RunTask`.")
             .unpack()
       )),
+      Request::ChangeValues => RequestT::ChangeValues(alloc::boxed::Box::new(
+        self.request_as_change_values()
+            .expect("Invalid union table, expected `Request::ChangeValues`.")
+            .unpack()
+      )),
+      Request::ReadValue => RequestT::ReadValue(alloc::boxed::Box::new(
+        self.request_as_read_value()
+            .expect("Invalid union table, expected `Request::ReadValue`.")
+            .unpack()
+      )),
+      Request::WatchValue => RequestT::WatchValue(alloc::boxed::Box::new(
+        self.request_as_watch_value()
+            .expect("Invalid union table, expected `Request::WatchValue`.")
+            .unpack()
+      )),
+      Request::Unwatch => RequestT::Unwatch(alloc::boxed::Box::new(
+        self.request_as_unwatch()
+            .expect("Invalid union table, expected `Request::Unwatch`.")
+            .unpack()
+      )),
+      Request::ListGrants => RequestT::ListGrants(alloc::boxed::Box::new(
+        self.request_as_list_grants()
+            .expect("Invalid union table, expected `Request::ListGrants`.")
+            .unpack()
+      )),
+      Request::CreateKey => RequestT::CreateKey(alloc::boxed::Box::new(
+        self.request_as_create_key()
+            .expect("Invalid union table, expected `Request::CreateKey`.")
+            .unpack()
+      )),
+      Request::RevokeKey => RequestT::RevokeKey(alloc::boxed::Box::new(
+        self.request_as_revoke_key()
+            .expect("Invalid union table, expected `Request::RevokeKey`.")
+            .unpack()
+      )),
+      Request::ListKeys => RequestT::ListKeys(alloc::boxed::Box::new(
+        self.request_as_list_keys()
+            .expect("Invalid union table, expected `Request::ListKeys`.")
+            .unpack()
+      )),
       _ => RequestT::NONE,
     };
     let deadline_ms = self.deadline_ms();
@@ -23618,6 +26930,7 @@ impl<'a> RequestEnvelope<'a> {
     let origin = self.origin().map(|x| {
       x.unpack()
     });
+    let pinned_session = self.pinned_session();
     RequestEnvelopeT {
       request,
       deadline_ms,
@@ -23627,6 +26940,7 @@ impl<'a> RequestEnvelope<'a> {
       grant,
       answered_below,
       origin,
+      pinned_session,
     }
   }
 
@@ -23668,7 +26982,7 @@ impl<'a> RequestEnvelope<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RequestEnvelope::VT_PRINCIPAL, None)}
   }
-  /// The request is refused once any of these leases has ended.
+  /// A change is refused once any of these leases has ended.
   #[inline]
   pub fn fences(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
     // Safety:
@@ -23697,6 +27011,14 @@ impl<'a> RequestEnvelope<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Origin>(RequestEnvelope::VT_ORIGIN, None)}
+  }
+  /// Any request, a read too, is refused once this session has ended.
+  #[inline]
+  pub fn pinned_session(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RequestEnvelope::VT_PINNED_SESSION, Some(0)).unwrap()}
   }
   #[inline]
   #[allow(non_snake_case)]
@@ -24598,6 +27920,126 @@ impl<'a> RequestEnvelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_change_values(&self) -> Option<ChangeValues<'a>> {
+    if self.request_type() == Request::ChangeValues {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ChangeValues::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_read_value(&self) -> Option<ReadValue<'a>> {
+    if self.request_type() == Request::ReadValue {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ReadValue::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_watch_value(&self) -> Option<WatchValue<'a>> {
+    if self.request_type() == Request::WatchValue {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { WatchValue::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_unwatch(&self) -> Option<Unwatch<'a>> {
+    if self.request_type() == Request::Unwatch {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Unwatch::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_list_grants(&self) -> Option<ListGrants<'a>> {
+    if self.request_type() == Request::ListGrants {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListGrants::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_create_key(&self) -> Option<CreateKey<'a>> {
+    if self.request_type() == Request::CreateKey {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CreateKey::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_revoke_key(&self) -> Option<RevokeKey<'a>> {
+    if self.request_type() == Request::RevokeKey {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RevokeKey::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_list_keys(&self) -> Option<ListKeys<'a>> {
+    if self.request_type() == Request::ListKeys {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListKeys::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
@@ -24668,6 +28110,14 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
           Request::EndJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<EndJob>>("Request::EndJob", pos),
           Request::StartHost => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StartHost>>("Request::StartHost", pos),
           Request::RunTask => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RunTask>>("Request::RunTask", pos),
+          Request::ChangeValues => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ChangeValues>>("Request::ChangeValues", pos),
+          Request::ReadValue => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadValue>>("Request::ReadValue", pos),
+          Request::WatchValue => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<WatchValue>>("Request::WatchValue", pos),
+          Request::Unwatch => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Unwatch>>("Request::Unwatch", pos),
+          Request::ListGrants => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListGrants>>("Request::ListGrants", pos),
+          Request::CreateKey => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CreateKey>>("Request::CreateKey", pos),
+          Request::RevokeKey => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RevokeKey>>("Request::RevokeKey", pos),
+          Request::ListKeys => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListKeys>>("Request::ListKeys", pos),
           _ => Ok(()),
         }
      })?
@@ -24678,6 +28128,7 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Grant>>("grant", Self::VT_GRANT, false)?
      .visit_field::<u64>("answered_below", Self::VT_ANSWERED_BELOW, false)?
      .visit_field::<Origin>("origin", Self::VT_ORIGIN, false)?
+     .visit_field::<u64>("pinned_session", Self::VT_PINNED_SESSION, false)?
      .finish();
     Ok(())
   }
@@ -24692,6 +28143,7 @@ pub struct RequestEnvelopeArgs<'a> {
     pub grant: Option<::flatbuffers::WIPOffset<Grant<'a>>>,
     pub answered_below: u64,
     pub origin: Option<&'a Origin>,
+    pub pinned_session: u64,
 }
 impl<'a> Default for RequestEnvelopeArgs<'a> {
   #[inline]
@@ -24706,6 +28158,7 @@ impl<'a> Default for RequestEnvelopeArgs<'a> {
       grant: None,
       answered_below: 0,
       origin: None,
+      pinned_session: 0,
     }
   }
 }
@@ -24750,6 +28203,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RequestEnvelopeBuilder<'a, 'b
   #[inline]
   pub fn add_origin(&mut self, origin: &Origin) {
     self.fbb_.push_slot_always::<&Origin>(RequestEnvelope::VT_ORIGIN, origin);
+  }
+  #[inline]
+  pub fn add_pinned_session(&mut self, pinned_session: u64) {
+    self.fbb_.push_slot::<u64>(RequestEnvelope::VT_PINNED_SESSION, pinned_session, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RequestEnvelopeBuilder<'a, 'b, A> {
@@ -25191,6 +28648,62 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Request::ChangeValues => {
+          if let Some(x) = self.request_as_change_values() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::ReadValue => {
+          if let Some(x) = self.request_as_read_value() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::WatchValue => {
+          if let Some(x) = self.request_as_watch_value() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::Unwatch => {
+          if let Some(x) = self.request_as_unwatch() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::ListGrants => {
+          if let Some(x) = self.request_as_list_grants() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::CreateKey => {
+          if let Some(x) = self.request_as_create_key() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::RevokeKey => {
+          if let Some(x) = self.request_as_revoke_key() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::ListKeys => {
+          if let Some(x) = self.request_as_list_keys() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("request", &x)
@@ -25203,6 +28716,7 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
       ds.field("grant", &self.grant());
       ds.field("answered_below", &self.answered_below());
       ds.field("origin", &self.origin());
+      ds.field("pinned_session", &self.pinned_session());
       ds.finish()
   }
 }
@@ -25216,6 +28730,7 @@ pub struct RequestEnvelopeT {
   pub grant: Option<alloc::boxed::Box<GrantT>>,
   pub answered_below: u64,
   pub origin: Option<OriginT>,
+  pub pinned_session: u64,
 }
 impl Default for RequestEnvelopeT {
   fn default() -> Self {
@@ -25228,6 +28743,7 @@ impl Default for RequestEnvelopeT {
       grant: None,
       answered_below: 0,
       origin: None,
+      pinned_session: 0,
     }
   }
 }
@@ -25253,6 +28769,7 @@ impl RequestEnvelopeT {
     let answered_below = self.answered_below;
     let origin_tmp = self.origin.as_ref().map(|x| x.pack());
     let origin = origin_tmp.as_ref();
+    let pinned_session = self.pinned_session;
     RequestEnvelope::create(_fbb, &RequestEnvelopeArgs{
       request_type,
       request,
@@ -25263,6 +28780,7 @@ impl RequestEnvelopeT {
       grant,
       answered_below,
       origin,
+      pinned_session,
     })
   }
 }
@@ -25421,6 +28939,26 @@ impl<'a> ReplyEnvelope<'a> {
       Reply::TaskResult => ReplyT::TaskResult(alloc::boxed::Box::new(
         self.reply_as_task_result()
             .expect("Invalid union table, expected `Reply::TaskResult`.")
+            .unpack()
+      )),
+      Reply::Values => ReplyT::Values(alloc::boxed::Box::new(
+        self.reply_as_values()
+            .expect("Invalid union table, expected `Reply::Values`.")
+            .unpack()
+      )),
+      Reply::View => ReplyT::View(alloc::boxed::Box::new(
+        self.reply_as_view()
+            .expect("Invalid union table, expected `Reply::View`.")
+            .unpack()
+      )),
+      Reply::Key => ReplyT::Key(alloc::boxed::Box::new(
+        self.reply_as_key()
+            .expect("Invalid union table, expected `Reply::Key`.")
+            .unpack()
+      )),
+      Reply::Keys => ReplyT::Keys(alloc::boxed::Box::new(
+        self.reply_as_keys()
+            .expect("Invalid union table, expected `Reply::Keys`.")
             .unpack()
       )),
       _ => ReplyT::NONE,
@@ -25804,6 +29342,66 @@ impl<'a> ReplyEnvelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_values(&self) -> Option<Values<'a>> {
+    if self.reply_type() == Reply::Values {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Values::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_view(&self) -> Option<View<'a>> {
+    if self.reply_type() == Reply::View {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { View::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_key(&self) -> Option<Key<'a>> {
+    if self.reply_type() == Reply::Key {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Key::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_keys(&self) -> Option<Keys<'a>> {
+    if self.reply_type() == Reply::Keys {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Keys::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for ReplyEnvelope<'_> {
@@ -25838,6 +29436,10 @@ impl ::flatbuffers::Verifiable for ReplyEnvelope<'_> {
           Reply::JobProgress => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobProgress>>("Reply::JobProgress", pos),
           Reply::Claim => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Claim>>("Reply::Claim", pos),
           Reply::TaskResult => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TaskResult>>("Reply::TaskResult", pos),
+          Reply::Values => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Values>>("Reply::Values", pos),
+          Reply::View => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<View>>("Reply::View", pos),
+          Reply::Key => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Key>>("Reply::Key", pos),
+          Reply::Keys => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Keys>>("Reply::Keys", pos),
           _ => Ok(()),
         }
      })?
@@ -26055,6 +29657,34 @@ impl ::core::fmt::Debug for ReplyEnvelope<'_> {
         },
         Reply::TaskResult => {
           if let Some(x) = self.reply_as_task_result() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Values => {
+          if let Some(x) = self.reply_as_values() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::View => {
+          if let Some(x) = self.reply_as_view() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Key => {
+          if let Some(x) = self.reply_as_key() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Keys => {
+          if let Some(x) = self.reply_as_keys() {
             ds.field("reply", &x)
           } else {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")

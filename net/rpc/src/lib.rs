@@ -22,6 +22,7 @@ pub mod handshake;
 mod link;
 mod network;
 mod secret;
+mod values;
 pub mod wire;
 
 pub use connection::{carry_calls, serve_calls};

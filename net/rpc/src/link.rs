@@ -64,6 +64,11 @@ impl<R> Call<R> {
         self
     }
 
+    pub fn pinned_to(mut self, session: u64) -> Self {
+        self.envelope.pinned_session = session;
+        self
+    }
+
     pub fn fences(mut self, fences: Vec<u64>) -> Self {
         self.envelope.fences = Some(fences);
         self

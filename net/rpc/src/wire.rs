@@ -7,7 +7,7 @@ use shardmill_base::limits::{LOT_BLOCKS, MESSAGE_BYTES_MAX};
 use shardmill_base::{BlockId, Error, ErrorKind, NodeId, Result, Token};
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use generated::{Access, Condition, Presence, SafeMode};
+pub use generated::{Access, ChangeKind, Condition, Presence, Right, SafeMode};
 
 /// A message that asks for something.
 pub trait IsRequest: Into<Request> {
@@ -55,13 +55,14 @@ macro_rules! replies {
 owned! {
     Request, Reply, RequestEnvelope, RequestId, Origin, Failure, BlockName, Place, Disk, Node, Replica, DiskHealth,
     CopyOutcome, Deletion, Copy, DiskStatus, NodeStatus, MemberStatus, Layout, Trashed, Destination, Part,
-    SmallBlock,
+    SmallBlock, Value, Change, Stamp,
     Shuffle, ShuffleName, MapAttempt, Tally, PartitionTally, Cursor, Split, Stage, Plan, StageProgress, Broadcast, Task
 }
 
 replies! {
     Done, Lease, Redirect, Member, Members, RaftReply, BackupPiece, Joined, Orders, Rebalancing, Status, Usage,
-    Entry, Listing, TrashListing, Block, Grant, Finalized, PartitionData, JobRecord, JobProgress, Claim, TaskResult
+    Entry, Listing, TrashListing, Block, Grant, Finalized, PartitionData, JobRecord, JobProgress, Claim, TaskResult,
+    Values, View, Key, Keys
 }
 
 requests! {
@@ -125,6 +126,14 @@ requests! {
     EndJob => Done,
     StartHost => Done,
     RunTask => TaskResult,
+    ChangeValues => Values,
+    ReadValue => View,
+    WatchValue => View,
+    Unwatch => Done,
+    ListGrants => Values,
+    CreateKey => Key,
+    RevokeKey => Done,
+    ListKeys => Keys,
 }
 
 fn verified<'a, T>(bytes: &'a [u8]) -> Result<T::Inner>
@@ -169,6 +178,11 @@ pub fn decode_reply(bytes: &[u8]) -> Result<Reply> {
 /// The answer to a request that a service does not serve, or that comes from a later release.
 pub fn unsupported(request: &Request) -> Error {
     ErrorKind::Invalid.because(format!("the request {:?} is not served here", request.request_type()))
+}
+
+/// The answer to a key that is no longer good.
+pub fn revoked(principal: &str) -> Error {
+    ErrorKind::Denied.because(format!("the access key {principal} has been revoked; ask for a new one"))
 }
 
 /// The wall clock, as messages carry it.

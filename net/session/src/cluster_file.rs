@@ -30,6 +30,14 @@ impl ClusterFile {
         Self { principal, secret: secret.0, ..self.clone() }
     }
 
+    /// The file of the same cluster for a key that has just been created.
+    pub fn for_key(&self, key: &shardmill_rpc::wire::Key) -> Result<Self> {
+        let secret = key.secret.as_deref().and_then(|secret| secret.try_into().ok());
+        let secret =
+            secret.ok_or_else(|| ErrorKind::Other.because("a key's secret is told only when it is created"))?;
+        Ok(Self { principal: key.access_key.clone(), secret, ..self.clone() })
+    }
+
     pub fn credential(&self) -> Credential {
         Credential { principal: self.principal.clone(), secret: Secret(self.secret) }
     }

@@ -18,8 +18,10 @@ enum Phase {
 #[derive(Clone, Serialize, Deserialize)]
 struct Job {
     phase: Phase,
-    /// Its inputs, kept until its lease ends.
+    /// Its inputs, in order, kept until its lease ends.
     pins: Vec<BlockId>,
+    /// The key that submitted it, if one did.
+    submitter: Option<String>,
 }
 
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -34,14 +36,25 @@ impl Jobs {
         &mut self,
         job: Token,
         submission: wire::SubmitJob,
-        pins: Vec<BlockId>,
+        mut pins: Vec<BlockId>,
         fences: Vec<Token>,
+        submitter: Option<String>,
     ) -> Result<()> {
         if self.jobs.contains_key(&job) {
             return Err(ErrorKind::Conflict.because(format!("job {job} exists already")));
         }
-        self.jobs.insert(job, Job { phase: Phase::Running { submission: Kept::new(submission), fences }, pins });
+        pins.sort_unstable();
+        let phase = Phase::Running { submission: Kept::new(submission), fences };
+        self.jobs.insert(job, Job { phase, pins, submitter });
         Ok(())
+    }
+
+    pub fn submitter(&self, job: Token) -> Option<&str> {
+        self.jobs.get(&job)?.submitter.as_deref()
+    }
+
+    pub fn has_input(&self, job: Token, block: BlockId) -> bool {
+        self.jobs.get(&job).is_some_and(|job| job.pins.binary_search(&block).is_ok())
     }
 
     pub fn record(&self, job: Token) -> Result<wire::JobRecord> {

@@ -1,4 +1,4 @@
-//! The control plane: one Raft group that holds the namespace, membership, leases and job records.
+//! The control plane: one Raft group that holds the namespace, membership, leases, values, keys and job records.
 //!
 //! A change is logged as the request that asked for it, and applied by `state`. What can be rebuilt from the nodes'
 //! reports lives in the leader's `soft_state`, outside the log. No file or shuffle byte passes through here.
@@ -18,6 +18,7 @@ mod soft_state;
 mod state;
 mod state_machine;
 mod status;
+mod watching;
 
 pub use backup::files_in_backup;
 pub use database::DATABASE_FILE;

@@ -2,7 +2,7 @@
 
 use crate::soft_state::SoftState;
 use crate::state::{Lineage, State};
-use shardmill_base::limits::LOT_BLOCKS;
+use shardmill_base::limits::{CHANGES_BYTES_MAX, LOT_BLOCKS};
 use shardmill_base::{BlockId, ErrorKind, NodeId, Result, Token};
 use shardmill_namespace::placement::{self, Origin, Wish};
 use shardmill_namespace::{Catalog, Fate, Hold, Inode, Replica, TreePath};
@@ -27,6 +27,8 @@ pub struct Query<'a> {
     pub soft: &'a mut SoftState,
     pub secret: &'a Secret,
     pub origin: Origin,
+    /// Unless it is the cluster's own.
+    pub principal: Option<&'a str>,
     pub now: Instant,
 }
 
@@ -84,6 +86,25 @@ impl Query<'_> {
             }
             Request::List(list) => self.list(&list)?.into(),
             Request::ListTrash(list) => self.list_trash(list.after).into(),
+            Request::ReadValue(read) => {
+                state.values.view(&TreePath::parse(&read.path)?.to_string(), read.with_children).into()
+            }
+            Request::Unwatch(unwatch) => {
+                self.soft.watches.remove(Token(unwatch.session), unwatch.watch);
+                ().into()
+            }
+            Request::ListGrants(list) => {
+                let (grants, mut bytes) = (state.values.grants_after(Token(list.after)), 0);
+                let page =
+                    grants.filter(|grant| self.may_see(&grant.path)).take(ENTRIES_PER_PAGE).take_while(|grant| {
+                        bytes += grant.data.len();
+                        bytes <= CHANGES_BYTES_MAX
+                    });
+                wire::Values { values: page.collect() }.into()
+            }
+            Request::ListKeys(_) => {
+                wire::Keys { keys: state.keys.list(), is_settled: self.soft.revocations_are_known(state) }.into()
+            }
             Request::CheckDestination(check) => {
                 state.check_destination(&check.destination, check.bytes).map(drop)?.into()
             }
@@ -103,11 +124,15 @@ impl Query<'_> {
             Request::GrantShuffle(grant) => {
                 state.leases.check(Token(grant.owner))?;
                 let object = wire::BlockName { owner: grant.owner, serial: 0 };
-                Reply::Grant(self.secret.grant(Access::Shuffle, object, SHUFFLE_GRANT_LIFE))
+                Reply::Grant(self.secret.grant_to(self.principal, &[], Access::Shuffle, object, SHUFFLE_GRANT_LIFE))
             }
             Request::GetJob(get) => state.jobs.record(Token(get.job))?.into(),
             other => return Err(wire::unsupported(&other)),
         })
+    }
+
+    fn may_see(&self, path: &str) -> bool {
+        self.principal.is_none_or(|principal| self.state.keys.get(principal).is_ok_and(|key| key.covers(path)))
     }
 
     fn check_healing(&self) -> Result<()> {
@@ -125,7 +150,7 @@ impl Query<'_> {
             crc: 0,
             places: replicas.iter().map(|replica| self.soft.place(replica.node, replica.shard)).collect(),
             copies: copies as u8,
-            grant: Some(self.secret.grant(Access::ReadBlock, block.into(), BLOCK_GRANT_LIFE)),
+            grant: Some(self.secret.grant_to(self.principal, &[], Access::ReadBlock, block.into(), BLOCK_GRANT_LIFE)),
         }
     }
 
@@ -162,10 +187,8 @@ impl Query<'_> {
     }
 
     fn list_trash(&self, after: u64) -> wire::TrashListing {
-        let mut items = self.state.tree.trash_after(after).map(|(id, it)| wire::Trashed {
-            id,
-            removed_unix_ms: it.removed_unix_ms,
-            entry: Box::new(describe(it.path, &it.inode)),
+        let mut items = self.state.tree.trash_after(after).filter(|(_, it)| self.may_see(&it.path)).map(|(id, it)| {
+            wire::Trashed { id, removed_unix_ms: it.removed_unix_ms, entry: Box::new(describe(it.path, &it.inode)) }
         });
         wire::TrashListing { items: items.by_ref().take(ENTRIES_PER_PAGE).collect(), more: items.next().is_some() }
     }
@@ -204,8 +227,9 @@ impl Query<'_> {
         let name = wire::BlockName { owner, serial: Lineage::serial(self.soft.reign.expect("it has begun"), first) };
         let (turn, sites) = (if is_lot { random.u32(..) } else { first }, self.soft.healer.sites());
         let place = |node| self.soft.place(node, (turn % u32::from(sites[&node].shards.max(1))) as u16);
-        let grant = Some(self.secret.grant(access, name, BLOCK_GRANT_LIFE));
-        Ok(wire::Block { name, places: chain.into_iter().map(place).collect(), grant, ..<_>::default() })
+        let places: Vec<_> = chain.into_iter().map(place).collect();
+        let grant = Some(self.secret.grant_to(self.principal, &places, access, name, BLOCK_GRANT_LIFE));
+        Ok(wire::Block { name, places, grant, ..<_>::default() })
     }
 
     fn check_chain(&self, nodes: &[u64]) -> Result<()> {

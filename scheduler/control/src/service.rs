@@ -14,7 +14,7 @@ use openraft::{Raft, ReadPolicy, ServerState, SnapshotPolicy};
 use shardmill_base::{Context, ErrorKind, NodeId, Result};
 use shardmill_namespace::placement::Origin;
 use shardmill_rpc::wire::{self, Reply, Request};
-use shardmill_rpc::{Credential, Network, Secret};
+use shardmill_rpc::{Answer, Network, Outcome, Secret};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -62,13 +62,6 @@ fn raft_config() -> openraft::Config {
     }
 }
 
-/// What only nodes and the administrator may ask.
-fn is_privileged(request: &Request) -> bool {
-    use Request::*;
-    matches!(request, RaftCall(_) | ChangeMember(_) | ReadBackup(_) | RestorePiece(_) | Join(_) | Heartbeat(_))
-        || matches!(request, SetDraining(_) | ForgetNode(_) | RetireDisk(_) | SetSafeMode(_) | PurgeQuarantine(_))
-}
-
 impl ControlPlane {
     /// A lone member leads by the time that this returns.
     pub async fn start(settings: Settings) -> Result<Arc<Self>> {
@@ -105,7 +98,7 @@ impl ControlPlane {
     }
 
     /// Runs `work` if this member leads, and its reign has begun.
-    fn as_leader<T>(&self, work: impl FnOnce(&State, &mut SoftState) -> Result<T>) -> Result<T> {
+    pub(crate) fn as_leader<T>(&self, work: impl FnOnce(&State, &mut SoftState) -> Result<T>) -> Result<T> {
         let term = self.leading_term();
         match &mut *self.machine.lock() {
             Knowledge { state, soft: Some(soft), .. } if Some(soft.term) == term => work(state, soft),
@@ -113,48 +106,86 @@ impl ControlPlane {
         }
     }
 
-    pub async fn handle(&self, mut envelope: wire::RequestEnvelope) -> Result<Reply> {
-        // A call with no principal comes from this process.
-        if is_privileged(&envelope.request) && envelope.principal.as_ref().is_some_and(|it| it != Credential::CLUSTER) {
-            return Err(ErrorKind::Denied.because("only the cluster's own credential may do that"));
+    /// Like [`Self::handle`], and serves watches too, whose answers hold memory.
+    pub async fn answer(&self, envelope: wire::RequestEnvelope) -> Outcome {
+        let Request::WatchValue(watch) = &envelope.request else { return self.handle(envelope).await.map(Answer::new) };
+        match self.admit(&envelope).await? {
+            Some(redirect) => Ok(Answer::new(redirect)),
+            None => self.watch(watch, &envelope).await,
         }
+    }
+
+    pub async fn handle(&self, mut envelope: wire::RequestEnvelope) -> Result<Reply> {
         match envelope.request {
-            Request::RaftCall(call) => return self.answer_peer(*call).await.map(Into::into),
+            Request::RaftCall(call) if envelope.outsider().is_none() => {
+                return self.answer_peer(*call).await.map(Into::into);
+            }
             Request::GetMember(_) => return self.introduce().await.map(Into::into),
             _ => {}
         }
+        if let Some(redirect) = self.admit(&envelope).await? {
+            return Ok(redirect.into());
+        }
+        let origin =
+            envelope.origin.take().map_or_else(Origin::default, |it| Origin { node: NodeId(it.node), host: it.host });
+        let mut reply = if is_logged(&envelope.request) {
+            self.as_leader(|state, soft| prepare(&mut envelope.request, state, soft))?;
+            self.change(envelope).await?
+        } else {
+            // A block that a deposed leader has named is as good as any, and its close is checked in the log.
+            if !matches!(envelope.request, Request::AllocateBlock(_) | Request::Unwatch(_)) {
+                self.confirm_lead().await?;
+            }
+            self.query(envelope, origin).await?
+        };
+        match &mut reply {
+            Reply::Status(status) => status.members = self.members(),
+            Reply::Orders(orders) => orders.members = self.redirect().members,
+            Reply::Key(key) => key.secret = Some(self.settings.secret.credential(&key.access_key).secret.0.into()),
+            _ => {}
+        }
+        Ok(reply)
+    }
+
+    /// Waits until this member can serve the request, and refuses a caller who may not ask it. Or says who leads.
+    async fn admit(&self, envelope: &wire::RequestEnvelope) -> Result<Option<wire::Redirect>> {
         let (started, needs_contact) = (Instant::now(), needs_contact(&envelope.request));
         loop {
             match self.as_leader(|state, soft| Ok(needs_contact && soft.awaits_contact(state, Instant::now()))) {
                 Ok(false) => break,
                 Err(_) if self.leading_term().is_none() || started.elapsed() > REIGN_PATIENCE => {
-                    return Ok(self.redirect().into());
+                    return Ok(Some(self.redirect()));
                 }
                 _ => tokio::time::sleep(POLL_INTERVAL).await,
             }
         }
-        let origin =
-            envelope.origin.take().map_or_else(Origin::default, |it| Origin { node: NodeId(it.node), host: it.host });
-        if is_logged(&envelope.request) {
-            self.as_leader(|state, soft| prepare(&mut envelope.request, state, soft))?;
-            return self.change(envelope).await;
-        }
-        // A block that a deposed leader has named is as good as any, and its close is checked in the log.
-        if !matches!(envelope.request, Request::AllocateBlock(_)) {
-            self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map_err(unavailable)?;
-        }
-        let (secret, now) = (&self.settings.secret, Instant::now());
-        let mut reply = match envelope.request {
-            Request::ChangeMember(change) => self.change_member(*change).await?.into(),
-            Request::ReadBackup(read) => self.read_backup(*read).await?.into(),
-            request => self.as_leader(|state, soft| Query { state, soft, secret, origin, now }.answer(request))?,
+        let Some(principal) = envelope.outsider() else { return Ok(None) };
+        let check = |state: &State, _: &mut SoftState| {
+            state.authorize(principal, &envelope.request)?;
+            state.check_proofs(principal, &envelope.request, &self.settings.secret)
         };
-        match &mut reply {
-            Reply::Status(status) => status.members = self.members(),
-            Reply::Orders(orders) => orders.members = self.redirect().members,
-            _ => {}
+        if self.as_leader(check).is_err() {
+            // A leader that has been deposed would not know of a new key.
+            self.confirm_lead().await.and_then(|()| self.as_leader(check))?;
         }
-        Ok(reply)
+        Ok(None)
+    }
+
+    /// After it, the state holds every change that was acknowledged before it.
+    pub(crate) async fn confirm_lead(&self) -> Result<()> {
+        self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map(drop).map_err(unavailable)
+    }
+
+    async fn query(&self, envelope: wire::RequestEnvelope, origin: Origin) -> Result<Reply> {
+        let (secret, now, principal) = (&self.settings.secret, Instant::now(), envelope.outsider().map(String::from));
+        match &envelope.request {
+            Request::ChangeMember(change) => self.change_member((**change).clone()).await.map(Into::into),
+            Request::ReadBackup(read) => self.read_backup((**read).clone()).await.map(Into::into),
+            _ => self.as_leader(|state, soft| {
+                state.check_reader(&envelope)?;
+                Query { state, soft, secret, origin, principal: principal.as_deref(), now }.answer(envelope.request)
+            }),
+        }
     }
 
     pub(crate) async fn propose(&self, request: impl Into<Request>) -> Result<Reply> {
@@ -167,7 +198,7 @@ impl ControlPlane {
     }
 }
 
-/// The part of a change that rests on soft state, which the log must not.
+/// The part of a change that rests on soft state or on chance, which the log must not.
 fn prepare(request: &mut Request, state: &State, soft: &mut SoftState) -> Result<()> {
     let parts = match request {
         Request::CloseFile(close) => std::slice::from_mut(&mut *close.part),
@@ -183,6 +214,15 @@ fn prepare(request: &mut Request, state: &State, soft: &mut SoftState) -> Result
         {
             let address = &soft.contacts[&NodeId(forget.node)].node.address;
             return Err(ErrorKind::Conflict.because(format!("node {address} is running; drain it and stop it first")));
+        }
+        Request::ChangeValues(changes) => return changes.check_size(),
+        Request::SubmitJob(submit) => {
+            submit.proofs = None;
+            return Ok(());
+        }
+        Request::CreateKey(create) => {
+            create.key.access_key = format!("MILL{:016X}", Secret::random_number());
+            return Ok(());
         }
         _ => &mut [],
     };

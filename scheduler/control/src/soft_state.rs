@@ -3,7 +3,7 @@
 use crate::state::{Effects, State};
 use shardmill_base::limits::{HEARTBEAT_INTERVAL, SESSION_TERM};
 use shardmill_base::{ErrorKind, NodeId, Result, Token};
-use shardmill_coordination::Terms;
+use shardmill_coordination::{Terms, Watches};
 use shardmill_namespace::{Healer, Hold, Presence, Replica, SiteDisk};
 use shardmill_rpc::wire::{self, Condition};
 use std::collections::{BTreeMap, HashMap};
@@ -28,6 +28,7 @@ pub struct SoftState {
     pub reign: Option<u32>,
     pub blocks_named: u32,
     pub terms: Terms,
+    pub watches: Watches<tokio::sync::oneshot::Sender<()>>,
     pub healer: Healer,
     pub contacts: BTreeMap<NodeId, Contact>,
     /// Why each address was last refused, and when.
@@ -40,13 +41,14 @@ pub struct SoftState {
 
 impl SoftState {
     pub fn new(state: &State, term: u64, now: Instant) -> Self {
-        let (terms, healer, contacts, refusals) = <_>::default();
+        let (terms, watches, healer, contacts, refusals) = <_>::default();
         let reign = state.lineage.reign();
         let mut soft = Self {
             term,
             reign,
             blocks_named: 0,
             terms,
+            watches,
             healer,
             contacts,
             refusals,
@@ -59,7 +61,13 @@ impl SoftState {
     }
 
     /// Keeps up with a change that has been applied.
-    pub fn follow(&mut self, state: &State, Effects { ended_leases, blocks, nodes_changed }: Effects) {
+    pub fn follow(&mut self, state: &State, effects: Effects) {
+        let Effects { ended_leases, blocks, nodes_changed, values, key_revoked } = effects;
+        values.iter().for_each(|path| self.watches.changed(path));
+        ended_leases.iter().for_each(|&lease| self.watches.session_ended(lease));
+        if key_revoked {
+            self.watches.wake_all();
+        }
         if nodes_changed {
             for (gone, _) in self.contacts.extract_if(.., |&node, _| state.nodes.get(node).is_none()) {
                 self.healer.remove_site(gone);
@@ -156,6 +164,13 @@ impl SoftState {
         failed
     }
 
+    /// Whether every node that still serves keys has heard of every revocation.
+    pub fn revocations_are_known(&self, state: &State) -> bool {
+        self.contacts.values().filter(|contact| state.leases.is_held(contact.session)).all(|contact| {
+            contact.latest.as_ref().and_then(|(beat, _)| beat.revoked_keys) == Some(state.keys.revoked().len() as u64)
+        })
+    }
+
     pub fn place(&self, node: NodeId, shard: u16) -> wire::Place {
         wire::Place { node: node.0, address: self.contacts[&node].node.address.clone(), shard }
     }
@@ -194,7 +209,9 @@ impl SoftState {
         copies.iter().for_each(|copy| self.healer.copy_ended(node, copy.block.into(), copy.succeeded, now));
         self.healer.work(state, now);
         let ended_owners = owners.into_iter().filter(|&owner| state.leases.has_ended(Token(owner))).collect();
-        let orders = wire::Orders { ended_owners, ..self.orders(state, node) };
+        let revoked = Some(state.keys.revoked()).filter(|revoked| beat.revoked_keys != Some(revoked.len() as u64));
+        let revoked_keys = revoked.map(|revoked| revoked.iter().cloned().collect());
+        let orders = wire::Orders { ended_owners, revoked_keys, ..self.orders(state, node) };
         self.contacts.get_mut(&node).expect("found above").latest = Some((beat, orders.clone()));
         Ok(orders)
     }

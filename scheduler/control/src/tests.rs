@@ -34,7 +34,7 @@ impl Member {
     }
 
     async fn session(&self) -> u64 {
-        self.call(wire::AcquireLease { name: None, parent: 0, term_ms: 60_000 }).await.unwrap().token
+        self.call(wire::AcquireLease { parent: 0, term_ms: 60_000 }).await.unwrap().token
     }
 
     /// Joins a node, and returns its session.
@@ -117,7 +117,10 @@ async fn a_change_under_an_ended_fence_or_a_jobs_credential_is_refused() {
         member.send(wire::MakeDirectory { path: "/b".into() }, fenced).await.unwrap_err().kind,
         ErrorKind::Fenced
     );
-    let of_a_job = wire::RequestEnvelope { principal: Some("job/1.1".into()), ..<_>::default() };
+    let of_a_job = wire::RequestEnvelope {
+        principal: Some(shardmill_rpc::Credential::of_job(shardmill_base::Token(member.session().await))),
+        ..<_>::default()
+    };
     assert_eq!(member.send(wire::ReadBackup::default(), of_a_job).await.unwrap_err().kind, ErrorKind::Denied);
 }
 
@@ -137,7 +140,7 @@ async fn a_block_is_deleted_only_when_no_writer_file_trash_or_job_owns_it() {
     member.call(wire::Remove { path: "/a".into(), ..<_>::default() }).await.unwrap();
     member.call(wire::EmptyTrash { age_ms: 60_000 }).await.unwrap();
     assert_eq!(deletes().await, [unused]);
-    member.call(wire::SubmitJob { lease: job, plan: <_>::default(), inputs: vec![kept] }).await.unwrap();
+    member.call(wire::SubmitJob { lease: job, plan: <_>::default(), inputs: vec![kept], proofs: None }).await.unwrap();
     member.call(wire::EmptyTrash { age_ms: 0 }).await.unwrap();
     assert_eq!(deletes().await, [unused]);
     member.call(wire::ReleaseLease { token: job }).await.unwrap();

@@ -1,21 +1,23 @@
 //! Who holds what. A session is a lease with a term of its own; any other lease ends with its parent.
 
 use serde::{Deserialize, Serialize};
+use shardmill_base::limits::LEASES_MAX;
 use shardmill_base::{ErrorKind, Result, Token};
 use std::collections::{BTreeMap, BTreeSet};
 use std::time::Duration;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-enum Life {
-    Term(Duration),
-    Parent(Token),
+struct Lease {
+    session: Token,
+    parent: Option<Token>,
+    children: BTreeSet<Token>,
 }
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
-struct Lease {
-    life: Life,
-    name: Option<String>,
-    children: BTreeSet<Token>,
+struct Session {
+    term: Duration,
+    /// `None` for the cluster's own.
+    principal: Option<String>,
 }
 
 /// The leases in force. [`crate::Terms`] says when a session must end.
@@ -23,7 +25,7 @@ struct Lease {
 pub struct Leases {
     last: Token,
     held: BTreeMap<Token, Lease>,
-    names: BTreeSet<String>,
+    sessions: BTreeMap<Token, Session>,
 }
 
 impl Leases {
@@ -31,40 +33,38 @@ impl Leases {
         Self { last: Token::new(incarnation, 0), ..Self::default() }
     }
 
-    fn insert(&mut self, life: Life, name: Option<&str>) -> Token {
+    pub fn open_session(&mut self, term: Duration, principal: Option<&str>) -> Token {
         self.last.0 += 1;
-        self.held.insert(self.last, Lease { life, name: name.map(Into::into), children: BTreeSet::new() });
+        self.held.insert(self.last, Lease { session: self.last, parent: None, children: BTreeSet::new() });
+        self.sessions.insert(self.last, Session { term, principal: principal.map(Into::into) });
         self.last
     }
 
-    pub fn open_session(&mut self, term: Duration) -> Token {
-        self.insert(Life::Term(term), None)
+    pub fn check_room(&self) -> Result<()> {
+        match self.held.len() < LEASES_MAX {
+            true => Ok(()),
+            false => Err(ErrorKind::OverQuota.because(format!("the cluster has {LEASES_MAX} leases, its limit"))),
+        }
     }
 
-    /// A lease under `parent`. A name has one holder at a time.
-    pub fn grant(&mut self, parent: Token, name: Option<&str>) -> Result<Token> {
-        self.check(parent)?;
-        if let Some(name) = name
-            && !self.names.insert(name.into())
-        {
-            return Err(ErrorKind::Conflict.because(format!("the lease {name} is held elsewhere")));
-        }
-        let token = self.insert(Life::Parent(parent), name);
-        self.held.get_mut(&parent).expect("checked above").children.insert(token);
-        Ok(token)
+    /// A lease under `parent`.
+    pub fn grant(&mut self, parent: Token) -> Result<Token> {
+        let session = self.check_room().and_then(|()| self.session_of(parent))?;
+        self.last.0 += 1;
+        self.held.insert(self.last, Lease { session, parent: Some(parent), children: BTreeSet::new() });
+        self.held.get_mut(&parent).expect("checked above").children.insert(self.last);
+        Ok(self.last)
     }
 
     /// Ends a lease and all under it, and returns those that were in force.
     pub fn end(&mut self, token: Token) -> Vec<Token> {
+        self.sessions.remove(&token);
         let (mut ended, mut rest) = (Vec::new(), vec![token]);
         while let Some(token) = rest.pop() {
             let Some(lease) = self.held.remove(&token) else { continue };
-            if let Life::Parent(parent) = lease.life
-                && let Some(parent) = self.held.get_mut(&parent)
-            {
+            if let Some(parent) = lease.parent.and_then(|parent| self.held.get_mut(&parent)) {
                 parent.children.remove(&token);
             }
-            lease.name.map(|name| self.names.remove(&name));
             rest.extend(lease.children);
             ended.push(token);
         }
@@ -91,24 +91,25 @@ impl Leases {
 
     /// The fence: an error unless the lease is in force.
     pub fn check(&self, token: Token) -> Result<()> {
-        match self.is_held(token) {
-            true => Ok(()),
-            false => {
-                Err(ErrorKind::Fenced.because(format!("lease {token} has ended: its holder stopped or was cut off")))
-            }
-        }
+        self.session_of(token).map(drop)
     }
 
-    /// A session's term. Other leases have none.
-    pub fn term(&self, token: Token) -> Option<Duration> {
-        match self.held.get(&token)?.life {
-            Life::Term(term) => Some(term),
-            Life::Parent(_) => None,
-        }
+    pub fn session_of(&self, token: Token) -> Result<Token> {
+        let ended = || {
+            let cause = "its holder stopped or was cut off";
+            ErrorKind::Fenced.because(format!("lease {token} (fence {}) has ended: {cause}", token.0))
+        };
+        self.held.get(&token).map(|lease| lease.session).ok_or_else(ended)
     }
 
+    /// Whether the lease is in force, under a session that `principal` opened.
+    pub fn is_held_by(&self, token: Token, principal: &str) -> bool {
+        self.held.get(&token).is_some_and(|lease| self.sessions[&lease.session].principal.as_deref() == Some(principal))
+    }
+
+    /// With their terms.
     pub fn sessions(&self) -> impl Iterator<Item = (Token, Duration)> {
-        self.held.keys().filter_map(|&token| Some((token, self.term(token)?)))
+        self.sessions.iter().map(|(&token, session)| (token, session.term))
     }
 }
 
@@ -117,21 +118,9 @@ mod tests {
     use super::*;
 
     #[test]
-    fn a_name_passes_on_only_when_its_holder_is_fenced() {
-        let mut leases = Leases::new(1);
-        let [a, b] = [(); 2].map(|()| leases.open_session(Duration::from_secs(1)));
-        let first = leases.grant(a, Some("x")).unwrap();
-        assert_eq!(leases.grant(b, Some("x")).unwrap_err().kind, ErrorKind::Conflict);
-        leases.end(a);
-        assert!(leases.grant(b, Some("x")).unwrap() > first);
-        assert_eq!(leases.check(first).unwrap_err().kind, ErrorKind::Fenced);
-        assert_eq!(leases.grant(a, None).unwrap_err().kind, ErrorKind::Fenced);
-    }
-
-    #[test]
     fn a_token_that_is_yet_to_come_has_not_ended() {
         let mut leases = Leases::new(2);
-        let session = leases.open_session(Duration::from_secs(1));
+        let session = leases.open_session(Duration::from_secs(1), None);
         leases.end(session);
         assert!(leases.has_ended(session));
         assert!(!leases.has_ended(Token(session.0 + 1)));

@@ -1,19 +1,30 @@
-//! Leases and membership. Time and events go in and decisions come out: there is no IO, clock or thread here.
+//! Leases, values, watches, keys and membership. Time and events go in and decisions come out: there is no IO, clock
+//! or thread here.
 //!
 //! ```
-//! use shardmill_coordination::Leases;
-//! let mut leases = Leases::new(1);
-//! let session = leases.open_session(std::time::Duration::from_secs(10));
-//! let lock = leases.grant(session, Some("nightly"))?;
-//! assert_eq!(leases.end(session), [session, lock]);
-//! assert!(leases.check(lock).is_err());
+//! use shardmill_coordination::{Leases, Values};
+//! use shardmill_rpc::wire::Change;
+//!
+//! let (mut leases, mut values) = (Leases::new(1), Values::default());
+//! let session = leases.open_session(std::time::Duration::from_secs(10), None);
+//! values.change(vec![Change::set("/workers/a", "ready").ephemeral(session)], &mut leases)?;
+//! leases.end(session).into_iter().for_each(|lease| values.lease_ended(lease));
+//! assert_eq!(values.get("/workers/a"), None);
 //! # Ok::<(), shardmill_base::Error>(())
 //! ```
 
+mod keys;
 mod leases;
 mod membership;
+#[cfg(test)]
+mod simulation;
 mod terms;
+mod values;
+mod watches;
 
+pub use keys::{Key, Keys};
 pub use leases::Leases;
 pub use membership::{Member, Membership};
 pub use terms::Terms;
+pub use values::Values;
+pub use watches::{Subject, Watches};

@@ -44,7 +44,7 @@ mod tests {
     /// Runs checks and renewals at the given seconds, and returns the second at which a 3-second session expires.
     fn expiry(checks: &[u64], renewals: &[u64]) -> Option<u64> {
         let (mut leases, mut terms, start) = (Leases::new(1), Terms::default(), Instant::now());
-        let session = leases.open_session(Duration::from_secs(3));
+        let session = leases.open_session(Duration::from_secs(3), None);
         let expiry = checks.iter().copied().find(|second| {
             let now = start + Duration::from_secs(*second);
             renewals.contains(second).then(|| terms.renew(&leases, session, now).unwrap());

@@ -2,6 +2,7 @@
 
 use crate::stage_plan::{self, Share};
 use crate::tasks::{Claim, TaskLeases, Tasks};
+use shardmill_base::limits::RESERVED_VALUES;
 use shardmill_base::{Context, ErrorKind, NodeId, Result, Token};
 use shardmill_client::shuffle::Shuffle;
 use shardmill_rpc::wire;
@@ -69,7 +70,7 @@ impl Coordinator {
 
     async fn coordinate(&self) -> Result<Vec<wire::Part>> {
         let job = self.job.0;
-        let lease = self.control.lease(Some(&format!("job/{}/coordinator", self.job))).await?;
+        let lock = self.control.try_lock(&format!("{RESERVED_VALUES}/coordinators/{}", self.job)).await?;
         let Some(plan) = self.control.call(wire::GetJob { job }).await?.plan else {
             return Err(ErrorKind::Conflict.because(format!("job {} has ended already", self.job)));
         };
@@ -80,7 +81,7 @@ impl Coordinator {
         };
         self.live.lock().unwrap().stage = None;
         self.tell(&nodes, wire::EndJob { job }).await;
-        self.control.fenced_by(lease.token()).call(wire::FinishJob { job, output: output.clone(), failure }).await?;
+        lock.control().call(wire::FinishJob { job, output: output.clone(), failure }).await?;
         Ok(output)
     }
 

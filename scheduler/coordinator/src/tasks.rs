@@ -116,7 +116,7 @@ impl Tasks {
         let attempt = Attempt { task, number: self.attempts[task as usize], node };
         self.attempts[task as usize] += 1;
         self.nodes.entry(node).or_default().running += 1;
-        let lease = self.leases.leases.open_session(TASK_TERM);
+        let lease = self.leases.leases.open_session(TASK_TERM, None);
         self.running.insert(lease, attempt);
         Claim::Run(lease, attempt)
     }

@@ -74,7 +74,7 @@ impl Submission {
         if let Some(destination) = self.cluster_destination() {
             control.call(wire::CheckDestination { destination, bytes: 0 }).await?;
         }
-        let lease = control.lease(None).await?;
+        let lease = control.lease().await?;
         let job = lease.token();
         let resolver =
             Resolver { client: client.clone(), job, spool: self.embedded_in.clone(), progress: self.progress.clone() };
@@ -85,9 +85,9 @@ impl Submission {
 
         let (input_files, input_bytes) = (files.len(), files.iter().map(|file| file.length).sum());
         let inputs = files.iter().flat_map(InputFile::blocks).map(|block| block.name).collect();
-        control
-            .call(wire::SubmitJob { lease: job.0, plan: Box::new(self.plan(files, input_bytes, &nodes)?), inputs })
-            .await?;
+        let proofs = Some(files.iter().flat_map(InputFile::proofs).collect());
+        let plan = Box::new(self.plan(files, input_bytes, &nodes)?);
+        control.call(wire::SubmitJob { lease: job.0, plan, inputs, proofs }).await?;
         let watched = self.watch(client, job, coordinator).await;
         // The record has the last word: the coordinator may have died just after publishing.
         let record = control.call(wire::GetJob { job: job.0 }).await?;
@@ -149,9 +149,10 @@ impl Submission {
     }
 
     async fn watch(&self, client: &Client, job: Token, coordinator: &wire::Node) -> Result<wire::JobProgress> {
+        let grant = client.control().call(wire::GrantShuffle { owner: job.0 }).await?;
+        let call = shardmill_rpc::Call::from(wire::WatchJob { job: job.0 }).grant(Some(Box::new(grant)));
         loop {
-            let progress =
-                client.control().network().control(&coordinator.address).call(wire::WatchJob { job: job.0 }).await?;
+            let progress = client.control().network().control(&coordinator.address).exchange(call.clone()).await?.reply;
             self.progress.stages(&progress.stages);
             if progress.finished {
                 return Ok(progress);

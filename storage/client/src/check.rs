@@ -67,7 +67,7 @@ impl Checker {
         match verify(block.grant.clone()).await {
             // A long check outlives its grants.
             Err(error) if error.kind == ErrorKind::Denied => {
-                verify(control.call(wire::LocateBlock { name, length }).await?.grant).await
+                verify(control.call(wire::LocateBlock { name, length, proof: block.grant.clone() }).await?.grant).await
             }
             verified => verified,
         }

@@ -34,7 +34,7 @@ impl Client {
         let destination = options.check().map(|()| options.destination(path))?;
         // Checked again at the close. This one saves an upload that could only fail.
         self.control.call(wire::CheckDestination { destination: destination.clone(), bytes: expected_bytes }).await?;
-        let (client, lease) = (self.clone(), self.control.lease(None).await?);
+        let (client, lease) = (self.clone(), self.control.lease().await?);
         let mut blocks =
             BlockWriter::to(Target { client, owner: lease.token(), options, destination: Some(destination.clone()) })?;
         // An aligned block ends short of its size, so it cannot tell how much of the file is left for the last.

@@ -151,7 +151,8 @@ impl OpenFile {
     async fn locate(&self, index: usize, stale: Option<&wire::Block>) -> Result<wire::Block> {
         let mut block = self.blocks[index].lock().await;
         if block.grant.is_none() || stale == Some(&*block) {
-            let located = self.client.control.call(wire::LocateBlock { name: block.name, length: block.length }).await;
+            let locate = wire::LocateBlock { name: block.name, length: block.length, proof: block.grant.clone() };
+            let located = self.client.control.call(locate).await;
             *block = shardmill_base::Context::context(located, || &self.name)?;
         }
         Ok(block.clone())

@@ -58,7 +58,7 @@ impl Client {
     async fn take_name(&self, options: &WriteOptions) -> Result<(Arc<Lease>, Option<wire::Block>)> {
         let (mut current, wish) = (self.small_files.0.lock().await, (options.replicas, options.elsewhere));
         let Some(Shared { lease, lots }) = &mut *current else {
-            let (lease, files) = (Arc::new(self.control.lease(None).await?), self.small_files.clone());
+            let (lease, files) = (Arc::new(self.control.lease().await?), self.small_files.clone());
             self.control.runtime().spawn(async move {
                 tokio::time::sleep(LEASE_LIFE).await;
                 files.0.lock().await.take();

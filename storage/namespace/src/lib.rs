@@ -9,20 +9,19 @@
 //! # Ok::<(), shardmill_base::Error>(())
 //! ```
 
+mod block_key;
 mod healing;
 mod inode;
-mod path;
 pub mod placement;
 mod references;
 mod replicas;
 mod site;
-mod table;
 mod tree;
 
 pub use healing::{Catalog, Copy, Fate, Healer, Health, Hold, NodeOrders, Rebalancing};
 pub use inode::{Directory, File, FileBlock, Inode, Usage};
-pub use path::TreePath;
 pub use references::References;
 pub use replicas::{Holdings, Replica};
+pub use shardmill_base::TreePath;
 pub use site::{Presence, Site, SiteDisk, Sites};
 pub use tree::{Trashed, Tree};

@@ -1,9 +1,9 @@
 //! Who refers to each block, and how many replicas they want of it. Copies and joins share blocks.
 
 use crate::File;
-use crate::table::{Table, block_key, block_of_key};
+use crate::block_key::{block_key, block_of_key};
 use serde::{Deserialize, Serialize};
-use shardmill_base::BlockId;
+use shardmill_base::{BlockId, Table};
 
 /// A pin keeps a block, and asks for no replicas of its own.
 const PIN: u8 = 0;

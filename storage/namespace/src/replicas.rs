@@ -1,8 +1,8 @@
 //! Where each block's replicas are. It is soft state, rebuilt from the nodes' reports.
 
-use crate::table::{Table, block_key, block_of_key};
+use crate::block_key::{block_key, block_of_key};
 use serde::{Deserialize, Serialize};
-use shardmill_base::{BlockId, NodeId};
+use shardmill_base::{BlockId, NodeId, Table};
 use std::collections::HashMap;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq)]

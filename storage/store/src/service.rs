@@ -178,6 +178,9 @@ impl Store {
         if responder.is_abandoned() {
             return responder.answer(Err(ErrorKind::Unreachable.because("the call waited past its deadline")));
         }
+        if let Err(error) = envelope.check_holder() {
+            return responder.answer(Err(error));
+        }
         let grant = envelope.grant;
         let outcome = match envelope.request {
             Request::OpenBlock(open) => return receiver::receive(self, *open, grant, responder).await,

@@ -3,7 +3,7 @@
 use crate::table::align;
 use shardmill_base::Result;
 use shardmill_base::limits::{MIB, PARTITIONS_MAX, REPLICAS_DEFAULT};
-use shardmill_bench::{Load, Measurement};
+use shardmill_bench::{Load, Measurement, coordination};
 use shardmill_sdk::terminal::{Terminal, parse_size};
 use std::num::{NonZeroU16, NonZeroU32};
 
@@ -62,23 +62,24 @@ pub enum Command {
         #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=i64::from(PARTITIONS_MAX)))]
         partitions: u32,
     },
+    /// Set 100-byte values from many clients, then time how soon a watcher sees a write
+    Coord(coordination::Amount),
 }
 
 pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
-    let (bytes, clients) = match &command {
-        Command::Write { amount, .. } | Command::Read { amount, .. } | Command::Shuffle { amount, .. } => {
-            (amount.size, amount.clients)
-        }
-        Command::Create { files, file_size, clients, .. } => (file_size.saturating_mul(files.get().into()), *clients),
-    };
-    let load = Load { client: terminal.client()?, bytes, clients: clients.get().into() };
+    let client = terminal.client()?;
+    let load = |Amount { size, clients }| Load { client, bytes: size, clients: clients.get().into() };
     let phases = match command {
-        Command::Write { file_size, replicas, .. } => vec![load.write(file_size, replicas).await?],
-        Command::Create { file_size, replicas, .. } => {
-            vec![load.create(&terminal.cluster_file()?, file_size, replicas).await?]
+        Command::Write { amount, file_size, replicas } => vec![load(amount).write(file_size, replicas).await?],
+        Command::Create { files, file_size, clients, replicas } => {
+            let amount = Amount { size: file_size.saturating_mul(files.get().into()), clients };
+            vec![load(amount).create(&terminal.cluster_file()?, file_size, replicas).await?]
         }
-        Command::Read { read_size, path, duration, .. } => vec![load.read(read_size, path.as_deref(), duration).await?],
-        Command::Shuffle { maps, partitions, .. } => load.shuffle(maps.get(), partitions).await?.into(),
+        Command::Read { amount, read_size, path, duration } => {
+            vec![load(amount).read(read_size, path.as_deref(), duration).await?]
+        }
+        Command::Shuffle { amount, maps, partitions } => load(amount).shuffle(maps.get(), partitions).await?.into(),
+        Command::Coord(amount) => coordination::run_on_cluster(&terminal.cluster_file()?, amount).await?.into(),
     };
     let as_row = |it: &Measurement| {
         let [p50, p90, p99, p999, max] =

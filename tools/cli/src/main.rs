@@ -2,7 +2,11 @@
 
 mod bench;
 mod cluster;
+mod coord;
 mod fs;
+mod group;
+mod key;
+mod lease;
 mod node;
 mod table;
 mod up;
@@ -32,6 +36,18 @@ enum Command {
     /// Work with a cluster's files
     #[command(subcommand)]
     Fs(fs::Command),
+    /// Read, change and watch small shared values
+    #[command(subcommand)]
+    Coord(coord::Command),
+    /// Run a command on one machine at a time, once or on a schedule
+    #[command(subcommand)]
+    Lease(lease::Command),
+    /// Deal partitions out among a group of servers
+    #[command(subcommand)]
+    Group(group::Command),
+    /// Give others limited access to a cluster
+    #[command(subcommand)]
+    Key(key::Command),
     /// Start a cluster on this machine, in the foreground
     Up(up::Options),
     /// Write a cluster file with a new credential
@@ -63,15 +79,22 @@ enum Job {
 
 fn main() {
     serve_if_task_host(builtin::all);
+    lease::keeper::serve_if_keeper();
     let Arguments { command, mut terminal } = Arguments::parse();
-    terminal.handles_signals = matches!(command, Command::Node(_) | Command::Up(_));
-    let log_filter = if terminal.handles_signals { "warn,shardmill=info" } else { "warn" };
+    let is_server = matches!(command, Command::Node(_) | Command::Up(_));
+    terminal.handles_signals = is_server
+        || matches!(command, Command::Lease(lease::Command::Run(_)) | Command::Group(group::Command::Join(_)));
+    let log_filter = if is_server { "warn,shardmill=info" } else { "warn" };
     terminal.run(log_filter, async |terminal| match command {
         Command::Job(JobCommand::Run(Job::Sort(run))) => run_at_terminal(builtin::sort(), &run, terminal).await,
         Command::Job(JobCommand::Run(Job::Wordcount(run))) => {
             run_at_terminal(builtin::wordcount(), &run, terminal).await
         }
         Command::Fs(command) => fs::run(command, terminal).await,
+        Command::Coord(command) => coord::run(command, terminal).await,
+        Command::Lease(command) => lease::run(command, terminal).await,
+        Command::Group(command) => group::run(command, terminal).await,
+        Command::Key(command) => key::run(command, terminal).await,
         Command::Up(options) => up::run(options, terminal).await,
         Command::Init(options) => node::init(&options),
         Command::Node(options) => node::run(options, terminal).await,

@@ -32,6 +32,9 @@ pub struct Options {
     /// A loopback HOST:PORT. A node at one of the cluster file's control addresses is a control member
     #[arg(long, value_name = "ADDR")]
     listen: String,
+    /// Where others reach it, such as through a proxy. This is then the address that makes it a member
+    #[arg(long, value_name = "ADDR")]
+    advertise: Option<String>,
     /// Each block gets a replica outside its first one's rack
     #[arg(long, value_name = "NAME", default_value = "default")]
     rack: String,
@@ -93,6 +96,7 @@ pub async fn run(options: Options, terminal: &Terminal) -> Result<()> {
         dead_after: options.dead_after,
         scrub_period: options.scrub_every,
         listen: options.listen,
+        advertise: options.advertise,
         rack: options.rack,
         pool: options.pool,
         memory: MemoryPlan::new(options.memory.unwrap_or_else(default_memory), options.shards)?,

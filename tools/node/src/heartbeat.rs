@@ -1,6 +1,7 @@
 //! Keeps the control plane told of this node, and passes its orders on. It never waits for a shard.
 
 use crate::data_directory::DataDirectories;
+use crate::gate::Gate;
 use crate::shards::ShardHandle;
 use futures::StreamExt;
 use futures::channel::mpsc::UnboundedReceiver;
@@ -32,6 +33,7 @@ pub struct Heartbeats {
     pub scheduler: Arc<Scheduler>,
     /// Set once the control plane knows the node and all that it holds.
     pub joined: Arc<SetOnce<()>>,
+    pub gate: Gate,
     pub books: Books,
 }
 
@@ -46,6 +48,8 @@ pub struct Books {
     closed_disks: Option<Vec<u16>>,
     /// The retirements that it has been told of, and those that its directories have recorded.
     retirements: (Vec<u64>, Arc<Mutex<Vec<u64>>>),
+    /// How many revoked keys this leader has told of.
+    revoked_keys: Option<u64>,
     /// Damaged logs are found only at the start, so once is enough.
     has_reclaimed: bool,
 }
@@ -69,6 +73,7 @@ impl Books {
         let next = wire::Heartbeat { sequence: self.beat.sequence + 1, ..<_>::default() };
         let mut beat = std::mem::replace(&mut self.beat, next);
         beat.quiet_disks = self.closed_disks.clone().unwrap_or_default();
+        beat.revoked_keys = self.revoked_keys;
         beat.retired_disks = self.retirements.1.lock().unwrap().clone();
         for shard in self.health.values() {
             beat.open_blocks += shard.open_blocks;
@@ -120,6 +125,21 @@ impl Heartbeats {
         self.history = history;
         // A heartbeat that failed took its news with it, so every fresh start reports everything.
         self.begin_report();
+        let (control, gate) = (self.control.clone(), self.gate.clone());
+        // Once the session may have expired, a revocation no longer waits for this node.
+        let lapse = async {
+            control.hold().await?.lost().await;
+            gate.set(None);
+            Err(ErrorKind::Unreachable.because("this node's session has not been renewed in time"))
+        };
+        tokio::select! {
+            biased;
+            lapsed = lapse => lapsed,
+            failed = self.beat(session) => failed.inspect_err(|_| gate.set(None)),
+        }
+    }
+
+    async fn beat(&mut self, session: u64) -> Result<std::convert::Infallible> {
         let mut last_job = Instant::now();
         loop {
             self.gather().await;
@@ -134,10 +154,11 @@ impl Heartbeats {
             let beat = wire::Heartbeat { node: self.node.id, session, owners, ..self.books.take_beat() };
             let ends_report = beat.report_ends;
             let orders = self.control.call(beat).await?;
-            if ends_report && !orders.send_report {
+            let has_joined = ends_report && !orders.send_report;
+            self.obey(orders);
+            if has_joined {
                 let _ = self.joined.set(());
             }
-            self.obey(orders);
         }
     }
 
@@ -160,6 +181,7 @@ impl Heartbeats {
 
     fn begin_report(&mut self) {
         (self.books.beat.report_begins, self.books.beat.report_ends) = (true, false);
+        self.books.revoked_keys = None;
         self.books.reports_due += self.shards.len();
         self.shards.iter().for_each(|shard| shard.order(Order::Report));
     }
@@ -184,6 +206,10 @@ impl Heartbeats {
         self.control.learn_members(&orders.members);
         if orders.send_report {
             return self.begin_report();
+        }
+        if let Some(revoked) = orders.revoked_keys {
+            self.books.revoked_keys = Some(revoked.len() as u64);
+            self.gate.set(Some(revoked));
         }
         if self.books.closed_disks.as_ref() != Some(&orders.closed_disks) {
             self.shards.iter().for_each(|shard| shard.order(Order::CloseDisks(orders.closed_disks.clone())));

@@ -1,6 +1,7 @@
 //! A node: shards, a control side, and task hosts. The same node serves a cluster or runs inside one process.
 
 mod data_directory;
+mod gate;
 mod heartbeat;
 mod listener;
 mod memory;

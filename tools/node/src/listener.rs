@@ -1,26 +1,32 @@
 //! A node's one port. Each connection says where it belongs, and its socket moves there.
 
+use crate::gate::Gate;
 use crate::shards::ShardHandle;
+use futures::StreamExt;
 use shardmill_base::{Context, Error, ErrorKind, Result};
-use shardmill_rpc::{Link, Secret, Target, handshake, serve_calls};
-use shardmill_shard::{Runtime, Tokio};
-use std::time::Duration;
+use shardmill_rpc::{Credential, Link, Secret, Target, handshake, serve_calls};
+use shardmill_shard::{Runtime, Socket, Tokio};
+use std::{net::SocketAddr, time::Duration};
 use tokio::net::TcpListener;
 use tokio_util::compat::TokioAsyncReadCompatExt;
 
 /// After running out of descriptors, say.
 const ACCEPT_PAUSE: Duration = Duration::from_millis(100);
 
+/// What `address` resolves to: one or more.
+pub async fn on_loopback(address: &str) -> Result<Vec<SocketAddr>> {
+    let resolved: Vec<_> =
+        tokio::net::lookup_host(address).await.map_err(|cause| ErrorKind::Invalid.because(cause))?.collect();
+    if resolved.is_empty() || !resolved.iter().all(|address| address.ip().is_loopback()) {
+        return Err(
+            ErrorKind::Invalid.because("traffic is not encrypted, so a node listens only on loopback; use 127.0.0.1")
+        );
+    }
+    Ok(resolved)
+}
+
 pub async fn bind(address: &str) -> Result<TcpListener> {
-    let bind = async {
-        let resolved: Vec<_> =
-            tokio::net::lookup_host(address).await.map_err(|cause| ErrorKind::Invalid.because(cause))?.collect();
-        if !resolved.iter().all(|address| address.ip().is_loopback()) {
-            return Err(ErrorKind::Invalid
-                .because("traffic is not encrypted, so a node listens only on loopback; use 127.0.0.1"));
-        }
-        Ok(TcpListener::bind(&resolved[..]).await?)
-    };
+    let bind = async { Ok::<_, Error>(TcpListener::bind(&on_loopback(address).await?[..]).await?) };
     bind.await.context(|| format!("cannot listen on {address}"))
 }
 
@@ -38,7 +44,7 @@ pub async fn accept(listener: TcpListener, secret: Secret, control: Link, shards
             let target = Tokio::timeout(handshake::DEADLINE, handshake::read_target(&mut socket)).await?.ok()?;
             let socket = socket.into_inner().into_std().ok()?;
             match target {
-                Target::Control => serve_socket::<Tokio>(socket, secret, control).await,
+                Target::Control => serve_socket::<Tokio>(socket, secret, control, None).await,
                 Target::Shard(shard) => shards.get(usize::from(shard))?.sockets.unbounded_send(socket).ok()?,
             }
             Some(())
@@ -46,13 +52,29 @@ pub async fn accept(listener: TcpListener, secret: Secret, control: Link, shards
     }
 }
 
-/// Authenticates a connection where it will live, and serves it.
-pub async fn serve_socket<R: Runtime>(socket: std::net::TcpStream, secret: Secret, service: Link) {
+/// Serves the connection, or refuses each of its calls, until the gate would have it otherwise.
+async fn serve_behind<R: Runtime>(gate: &Gate, socket: impl Socket, principal: &str, service: Link) -> Result<()> {
+    let (refusal, (refuser, refused)) = (gate.refusal(principal), Link::new());
+    let refuse = refused.for_each(async |call| call.responder.answer(Err(refusal.clone().expect("it is refused"))));
+    let serve = serve_calls::<R>(socket, principal, if refusal.is_some() { refuser } else { service });
+    tokio::select! {
+        biased;
+        () = gate.changes(principal, &refusal) => Ok(()),
+        served = serve => served,
+        () = refuse, if refusal.is_some() => Ok(()),
+    }
+}
+
+/// Authenticates a connection where it will live, and serves it. The control side knows the keys, and needs no gate.
+pub async fn serve_socket<R: Runtime>(socket: std::net::TcpStream, secret: Secret, service: Link, gate: Option<Gate>) {
     let serve = async {
         let mut socket = R::adopt(socket)?;
         let principal = R::timeout(handshake::DEADLINE, handshake::authenticate(&mut socket, &secret)).await;
         let principal = principal.ok_or_else(|| ErrorKind::Unreachable.because("the handshake took too long"))??;
-        serve_calls::<R>(socket, &principal, service).await
+        match gate.filter(|_| principal != Credential::CLUSTER) {
+            Some(gate) => serve_behind::<R>(&gate, socket, &principal, service).await,
+            None => serve_calls::<R>(socket, &principal, service).await,
+        }
     };
     match serve.await {
         Err(error @ Error { kind: ErrorKind::Denied | ErrorKind::Invalid, .. }) => {

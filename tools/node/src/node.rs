@@ -1,16 +1,17 @@
 //! Puts a node together, and routes the calls that reach its control side.
 
 use crate::data_directory::DataDirectories;
+use crate::gate::Gate;
 use crate::heartbeat::Heartbeats;
 use crate::seat::Seat;
 use crate::shards::{self, ShardHandle};
 use crate::{MemoryPlan, listener, task_hosts};
 use futures::channel::mpsc;
 use futures::{FutureExt, StreamExt};
-use shardmill_base::{Error, ErrorKind, NodeId, Result, Token};
+use shardmill_base::{Context, Error, ErrorKind, NodeId, Result, Token};
 use shardmill_coordinator::{Launcher, Scheduler};
-use shardmill_rpc::wire::{self, Reply, Request};
-use shardmill_rpc::{Credential, Incoming, Link, Network, Secret, Target};
+use shardmill_rpc::wire::{self, Access, Request};
+use shardmill_rpc::{Answer, Credential, Incoming, Link, Network, Outcome, Secret, Target};
 use shardmill_session::{ClusterFile, Control};
 use shardmill_shard::Backend;
 use shardmill_store::{Order, Settings};
@@ -26,6 +27,8 @@ pub struct NodeConfig {
     /// One for each disk.
     pub directories: Vec<PathBuf>,
     pub listen: String,
+    /// Where others reach it, if that is not where it listens.
+    pub advertise: Option<String>,
     pub rack: String,
     pub pool: String,
     pub memory: MemoryPlan,
@@ -77,8 +80,12 @@ impl Node {
         if principal != Credential::CLUSTER {
             return Err(ErrorKind::Invalid.because("a node needs the cluster file from `shardmill init`"));
         }
-        let (socket, control) = (listener::bind(&listen).await?, Control::connect(&cluster));
-        let (address, directories) = (socket.local_addr()?, DataDirectories::open(&config.directories, &cluster.id)?);
+        let (socket, control) = (listener::bind(&listen).await?, Control::connect(&cluster).unfenced());
+        let address = match &config.advertise {
+            Some(address) => listener::on_loopback(address).await.context(|| format!("cannot advertise {address}"))?[0],
+            None => socket.local_addr()?,
+        };
+        let directories = DataDirectories::open(&config.directories, &cluster.id)?;
         let seat = Seat::of_node(&cluster, address, &directories).await?;
         shardmill_base::buffer::set_pool_limit(memory.pool_bytes(false));
         let cores = shardmill_shard::allowed_cores()?.into_iter().cycle().skip(config.first_core);
@@ -155,7 +162,7 @@ impl Node {
             task_memory: memory.task_bytes as u64,
             ..parts.description
         };
-        let (notices, events) = mpsc::unbounded();
+        let ((notices, events), gate) = (mpsc::unbounded(), Gate::default());
         let start_shard = |shard: u16| {
             let MemoryPlan { shards, shuffle_bytes, transfer_bytes, .. } = memory;
             let (node, label, secret) = (NodeId(description.id), label.clone(), secret.clone());
@@ -166,6 +173,7 @@ impl Node {
                 backend,
                 parts.cores.get(usize::from(shard)).copied(),
                 notices.clone(),
+                gate.clone(),
             )
         };
         let (shards, recoveries): (Vec<_>, Vec<_>) = (0..memory.shards).map(start_shard).collect::<Result<_>>()?;
@@ -181,6 +189,7 @@ impl Node {
         let scheduler = Arc::new(Scheduler::new(control.clone(), description.clone(), parts.launcher));
         let router = Arc::new(Router {
             seat: seat.clone(),
+            secret,
             control: control.clone(),
             scheduler: scheduler.clone(),
             shards: shards.clone(),
@@ -189,7 +198,7 @@ impl Node {
         duties.spawn(async move {
             while let Some(Incoming { envelope, responder, .. }) = calls.next().await {
                 let router = router.clone();
-                tokio::spawn(async move { responder.reply(router.route(envelope).await) });
+                tokio::spawn(async move { responder.answer(router.route(envelope).await) });
             }
             stopped()
         });
@@ -205,6 +214,7 @@ impl Node {
                 events,
                 scheduler,
                 joined: joined.clone(),
+                gate,
                 books,
             }
             .run(),
@@ -252,6 +262,7 @@ impl Drop for Node {
 }
 
 struct Router {
+    secret: Secret,
     seat: Arc<Seat>,
     control: Control,
     scheduler: Arc<Scheduler>,
@@ -259,18 +270,26 @@ struct Router {
 }
 
 impl Router {
-    async fn route(&self, envelope: wire::RequestEnvelope) -> Result<Reply> {
+    async fn route(&self, envelope: wire::RequestEnvelope) -> Outcome {
         tracing::trace!(request = ?envelope.request.request_type(), id = ?envelope.id, principal = envelope.principal, "control call");
         match &envelope.request {
             Request::GetUsage(_) => {
-                Ok(wire::Usage { cpu_micros: shardmill_shard::cpu_time().as_micros() as u64 }.into())
+                Ok(Answer::new(wire::Usage { cpu_micros: shardmill_shard::cpu_time().as_micros() as u64 }))
             }
-            Request::EndJob(end) => {
+            Request::WatchJob(watch) => {
+                let job = wire::BlockName { owner: watch.job, serial: 0 };
+                envelope.check_holder().and(self.secret.check(envelope.grant.as_deref(), Access::Shuffle, job))?;
+                self.scheduler.handle(envelope.request).await.map(Answer::new)
+            }
+            // The control plane refuses these to any other caller.
+            Request::EndJob(end) if envelope.outsider().is_none() => {
                 self.scheduler.stop_tasks(Token(end.job));
                 self.shards.iter().for_each(|shard| shard.order(Order::DropShuffles(Token(end.job))));
-                Ok(().into())
+                Ok(Answer::new(()))
             }
-            request if Scheduler::serves(request) => self.scheduler.handle(envelope.request).await,
+            request if Scheduler::serves(request) && envelope.outsider().is_none() => {
+                self.scheduler.handle(envelope.request).await.map(Answer::new)
+            }
             _ => self.seat.handle(envelope, &self.control).await,
         }
     }

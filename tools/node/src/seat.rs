@@ -4,7 +4,7 @@ use crate::data_directory::DataDirectories;
 use shardmill_base::{Context, Error, ErrorKind, Result};
 use shardmill_control::{ControlPlane, DATABASE_FILE, Settings};
 use shardmill_rpc::wire::{self, Reply, Request};
-use shardmill_rpc::{Credential, Network, Secret};
+use shardmill_rpc::{Answer, Credential, Network, Outcome, Secret};
 use shardmill_session::{ClusterFile, Control};
 use std::os::unix::fs::DirBuilderExt;
 use std::{fs, net::SocketAddr, sync::Arc};
@@ -93,24 +93,24 @@ impl Seat {
     }
 
     /// `control` is the node's own handle, which knows the members.
-    pub async fn handle(&self, envelope: wire::RequestEnvelope, control: &Control) -> Result<Reply> {
+    pub async fn handle(&self, envelope: wire::RequestEnvelope, control: &Control) -> Outcome {
         if matches!(&envelope.request, Request::GetMember(get) if get.enlist && envelope.principal.as_deref() == Some(Credential::CLUSTER))
         {
             self.fill(Settings { founders: Vec::new(), ..self.settings.clone() }).await?;
         }
         let plane = self.plane.borrow().clone();
-        let mut reply = match (plane, &envelope.request) {
-            (Some(plane), _) => plane.handle(envelope).await?,
+        let mut answer = match (plane, &envelope.request) {
+            (Some(plane), _) => plane.answer(envelope).await?,
             (None, Request::GetMember(_) | Request::RaftCall(_)) => {
                 return Err(
                     ErrorKind::Unreachable.because(format!("{} is not a control member", self.settings.address))
                 );
             }
-            (None, _) => wire::Redirect::default().into(),
+            (None, _) => Answer::new(wire::Redirect::default()),
         };
-        if let Reply::Redirect(redirect) = &mut reply {
+        if let Reply::Redirect(redirect) = &mut answer.reply {
             redirect.members.extend(control.members());
         }
-        Ok(reply)
+        Ok(answer)
     }
 }

@@ -1,5 +1,6 @@
 //! Starts a node's shards, and holds the queues that lead to them.
 
+use crate::gate::Gate;
 use crate::listener::serve_socket;
 use futures::StreamExt;
 use futures::channel::mpsc::{self, UnboundedSender};
@@ -30,6 +31,7 @@ pub fn start(
     backend: Backend,
     core: Option<usize>,
     events: UnboundedSender<Event>,
+    gate: Gate,
 ) -> Result<(ShardHandle, impl Future<Output = Result<()>>)> {
     let ((link, calls), (orders, ordered), (sockets, accepted)) = (Link::new(), mpsc::unbounded(), mpsc::unbounded());
     let (recovered, ready) = oneshot::channel();
@@ -41,7 +43,7 @@ pub fn start(
         let _ = recovered.send(store.as_ref().map(drop).map_err(Clone::clone));
         let Ok(store) = store else { return };
         spawn(accepted.for_each(move |socket| {
-            spawn(serve_socket::<Local>(socket, secret.clone(), service.clone()));
+            spawn(serve_socket::<Local>(socket, secret.clone(), service.clone(), Some(gate.clone())));
             async {}
         }));
         store.run(calls, ordered).await;

@@ -23,7 +23,7 @@ fn adopt(socket: UnixStream) -> Result<tokio::net::UnixStream> {
 pub(crate) fn launcher(cluster: ClusterFile, control: Control) -> Launcher {
     Box::new(move |job, program| {
         let launch = || {
-            let mut file = cluster.for_principal(&format!("job/{job}"));
+            let mut file = cluster.for_principal(&Credential::of_job(job));
             file.control = control.members();
             let file = file.to_text();
             let (mut ours, theirs) = UnixStream::pair()?;
@@ -32,6 +32,7 @@ pub(crate) fn launcher(cluster: ClusterFile, control: Control) -> Launcher {
             command
                 .env(ROLE_VARIABLE, "1")
                 .env_remove("SHARDMILL_CLUSTER")
+                .env_remove(shardmill_session::FENCE_VARIABLE)
                 .stdin(OwnedFd::from(theirs))
                 .kill_on_drop(true);
             let (mut child, socket, (link, calls)) = (command.spawn()?, adopt(ours)?.compat(), Link::new());

@@ -2,18 +2,20 @@
 
 use bytesize::ByteSize;
 use rustix::process::{Resource, Signal, getrlimit, setrlimit};
+use shardmill_base::limits::SESSION_TERM;
 use shardmill_base::{Error, ErrorKind, Result};
 use shardmill_client::Client;
 use shardmill_session::{ClusterFile, Control};
 use std::io::{self, IsTerminal, Write};
-use std::{env, fmt::Display, path::PathBuf, sync::OnceLock, time::Instant};
+use std::time::{Duration, Instant};
+use std::{env, fmt::Display, path::PathBuf, sync::OnceLock};
 use tokio::signal::unix::{SignalKind, signal};
 use tracing_subscriber::EnvFilter;
 
 /// These threads carry connections and control traffic only.
 const RUNTIME_THREADS_MAX: usize = 4;
 /// A command that has not stopped this long after Ctrl-C is stuck, as in a write to a full pipe.
-const CLEAN_UP_MAX: std::time::Duration = std::time::Duration::from_secs(5);
+const CLEAN_UP_MAX: Duration = Duration::from_secs(5);
 
 /// The options of every command.
 #[derive(Default, clap::Args)]
@@ -29,6 +31,8 @@ pub struct Terminal {
     /// Set for a command that runs until it is told to stop, and then succeeds.
     #[arg(skip)]
     pub handles_signals: bool,
+    #[arg(skip)]
+    status: OnceLock<i32>,
 }
 
 /// Reads `512MiB`, `2G`, `2GB` or a number of bytes. A lone letter is binary, as in `sort`, `dd` and HDFS.
@@ -104,7 +108,7 @@ impl Terminal {
                 });
             }
             let outcome = tokio::select! {
-                outcome = command(&self) => outcome.map(|()| 0),
+                outcome = command(&self) => outcome.map(|()| self.status.get().copied().unwrap_or(0)),
                 signal = stop, if !self.handles_signals => {
                     complain(&ErrorKind::Cancelled.because("interrupted"));
                     Ok(128 + signal)
@@ -143,8 +147,18 @@ impl Terminal {
 
     /// The cluster's client. Its session is closed when the command ends.
     pub fn client(&self) -> Result<Client> {
-        let file = self.cluster_file()?;
-        Ok(Client::new(self.control.get_or_init(|| Control::connect(&file)).clone()))
+        self.control(SESSION_TERM).map(Client::new)
+    }
+
+    /// The handle behind [`Self::client`]. The first call sets its session's term.
+    pub fn control(&self, term: Duration) -> Result<Control> {
+        let file = shardmill_session::inherited_fences().and(self.cluster_file())?;
+        Ok(self.control.get_or_init(|| Control::connect(&file).with_term(term)).clone())
+    }
+
+    /// Makes a command that returns no error exit with `status`.
+    pub fn exit_with(&self, status: i32) {
+        let _ = self.status.set(status);
     }
 
     /// A result, on standard output: `json` if it was asked for, and otherwise `lines`.
@@ -155,6 +169,11 @@ impl Terminal {
             false => lines.into_iter().try_for_each(|line| writeln!(output, "{line}"))?,
         }
         Ok(output.flush()?)
+    }
+
+    /// One of a series of results, as one line that is written at once.
+    pub fn report_event(&self, json: &serde_json::Value, line: &str) -> Result<()> {
+        Ok(writeln!(io::stdout(), "{}", if self.json { json as &dyn Display } else { &line })?)
     }
 
     /// What a command did. It goes to standard error, unless it is JSON and standard output is free.

@@ -1,5 +1,6 @@
 //! The replicated state, and what each logged request does to it. It is deterministic: the log is its only input.
 
+mod access;
 mod files;
 mod lineage;
 mod nodes;
@@ -14,8 +15,9 @@ use crate::raft::Command;
 use replies::Replies;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
+use shardmill_base::limits::SESSION_TERMS;
 use shardmill_base::{BlockId, ErrorKind, NodeId, Result, Token};
-use shardmill_coordination::{Leases, Membership};
+use shardmill_coordination::{Keys, Leases, Membership, Values};
 use shardmill_namespace::{Catalog, Fate, References, Tree};
 use shardmill_rpc::wire::{self, Reply, Request};
 use std::sync::Arc;
@@ -46,6 +48,8 @@ pub struct State {
     pub tree: Tree,
     pub nodes: Membership<NodeRecord>,
     pub jobs: Jobs,
+    pub values: Values,
+    pub keys: Keys,
     /// Set by an operator.
     pub is_in_safe_mode: bool,
     /// The trash of a restored backup may hold files that were later taken out of it, so it gets a full life.
@@ -62,6 +66,9 @@ pub struct Effects {
     /// Those whose referrers have changed.
     pub blocks: Vec<BlockId>,
     pub nodes_changed: bool,
+    /// The paths of the values that have changed.
+    pub values: Vec<String>,
+    pub key_revoked: bool,
 }
 
 pub fn is_logged(request: &Request) -> bool {
@@ -69,6 +76,7 @@ pub fn is_logged(request: &Request) -> bool {
     files::is_change(request)
         || matches!(request, AcquireLease(_) | ReleaseLease(_) | SubmitJob(_) | FinishJob(_) | RestorePiece(_))
         || matches!(request, Join(_) | SetDraining(_) | ForgetNode(_) | RetireDisk(_) | SetSafeMode(_))
+        || matches!(request, ChangeValues(_) | CreateKey(_) | RevokeKey(_))
 }
 
 impl Catalog for State {
@@ -100,17 +108,21 @@ impl State {
             id.into_iter().for_each(|id| self.replies.remember(id, reply.clone()));
             Ok(reply)
         });
-        effects.blocks = self.tree.references.take_changed();
+        (effects.blocks, effects.values) = (self.tree.references.take_changed(), self.values.take_changed());
         (reply.unwrap_or_else(|error| wire::encode_reply(Err(error)).into()), effects)
     }
 
     fn change(&mut self, envelope: wire::RequestEnvelope, now: u64, effects: &mut Effects) -> Result<Reply> {
-        let fences: Vec<_> = envelope.fences.into_iter().flatten().map(Token).collect();
+        let principal = envelope.outsider().map(String::from);
+        principal.iter().try_for_each(|principal| self.authorize(principal, &envelope.request))?;
+        let pin = Some(envelope.pinned_session).filter(|&session| session != 0);
+        let fences: Vec<_> = envelope.fences.into_iter().flatten().chain(pin).map(Token).collect();
         self.check_fences(&fences)?;
         if files::is_change(&envelope.request) {
             return self.change_files(envelope.request, now, effects);
         }
-        effects.nodes_changed = !matches!(envelope.request, Request::AcquireLease(_) | Request::ReleaseLease(_));
+        effects.nodes_changed =
+            !matches!(envelope.request, Request::AcquireLease(_) | Request::ReleaseLease(_) | Request::ChangeValues(_));
         match envelope.request {
             Request::BeginReign(begin) => {
                 if !self.lineage.is_founded() {
@@ -119,7 +131,14 @@ impl State {
                 self.restoring.clear();
                 self.lineage.begin_reign(&begin, self.leases.last())?;
             }
-            Request::AcquireLease(acquire) => return Ok(wire::Lease { token: self.acquire(&acquire)?.0 }.into()),
+            Request::ChangeValues(change) => {
+                return Ok(wire::Values { values: self.values.change(change.changes, &mut self.leases)? }.into());
+            }
+            Request::CreateKey(create) => return self.keys.create(*create.key, now).map(Into::into),
+            Request::RevokeKey(revoke) => self.keys.revoke(&revoke.name).map(|()| effects.key_revoked = true)?,
+            Request::AcquireLease(acquire) => {
+                return Ok(wire::Lease { token: self.acquire(&acquire, principal.as_deref())?.0 }.into());
+            }
             Request::ReleaseLease(release) => self.end_lease(Token(release.token), effects),
             Request::Join(join) => return self.join(*join, effects).map(Into::into),
             Request::SetDraining(set) => self.set_draining(NodeId(set.node), set.draining)?,
@@ -127,7 +146,7 @@ impl State {
             Request::RetireDisk(retire) => self.retire_disk(&retire)?,
             Request::SetSafeMode(set) => self.is_in_safe_mode = set.on,
             Request::RestorePiece(piece) => self.restore(*piece, now)?,
-            Request::SubmitJob(submit) => self.submit(*submit, fences)?,
+            Request::SubmitJob(submit) => self.submit(*submit, fences, principal)?,
             Request::FinishJob(finish) => self.finish(*finish, now)?,
             other => return Err(wire::unsupported(&other)),
         }
@@ -138,22 +157,27 @@ impl State {
         fences.iter().try_for_each(|&fence| self.leases.check(fence))
     }
 
-    fn acquire(&mut self, acquire: &wire::AcquireLease) -> Result<Token> {
-        match (acquire.parent, acquire.name.as_deref(), acquire.term_ms) {
-            (0, None, term_ms @ 1..) => Ok(self.leases.open_session(Duration::from_millis(term_ms))),
-            (parent @ 1.., name, 0) => self.leases.grant(Token(parent), name),
-            _ => Err(ErrorKind::Invalid.because("a session has a term and no name; any other lease has a parent")),
+    fn acquire(&mut self, acquire: &wire::AcquireLease, principal: Option<&str>) -> Result<Token> {
+        match (acquire.parent, Duration::from_millis(acquire.term_ms)) {
+            (0, term) if SESSION_TERMS.contains(&term) => {
+                // A node must always be able to join.
+                principal.map_or(Ok(()), |_| self.leases.check_room())?;
+                Ok(self.leases.open_session(term, principal))
+            }
+            (parent @ 1.., Duration::ZERO) => self.leases.grant(Token(parent)),
+            _ => Err(ErrorKind::Invalid.because("a session's term must be from 1 second to 24 hours")),
         }
     }
 
     fn end_lease(&mut self, token: Token, effects: &mut Effects) {
         for token in self.leases.end(token) {
+            self.values.lease_ended(token);
             self.jobs.lease_ended(token).into_iter().for_each(|block| self.tree.references.unpin(block));
             effects.ended_leases.push(token);
         }
     }
 
-    fn submit(&mut self, mut submit: wire::SubmitJob, fences: Vec<Token>) -> Result<()> {
+    fn submit(&mut self, mut submit: wire::SubmitJob, fences: Vec<Token>, submitter: Option<String>) -> Result<()> {
         let job = Token(submit.lease);
         self.leases.check(job)?;
         submit.plan.destination.iter().try_for_each(|destination| self.check_destination(destination, 0).map(drop))?;
@@ -164,7 +188,7 @@ impl State {
                 ErrorKind::NotFound.because("an input was removed or replaced while the job was being submitted")
             );
         }
-        self.jobs.start(job, submit, inputs.clone(), fences)?;
+        self.jobs.start(job, submit, inputs.clone(), fences, submitter)?;
         inputs.into_iter().for_each(|block| self.tree.references.pin(block));
         Ok(())
     }
@@ -175,6 +199,7 @@ impl State {
         let (plan, fences) = self.jobs.running(job)?;
         let outcome = finish.failure.map_or(Ok(()), |failure| Err((*failure).into())).and_then(|()| {
             self.check_fences(&fences)?;
+            self.jobs.submitter(job).map(|submitter| self.keys.get(submitter)).transpose()?;
             plan.destination.map_or(Ok(()), |destination| self.publish(job, &destination, &finish.output, now))
         });
         self.jobs.finish(job, outcome);

@@ -2,7 +2,7 @@
 
 use super::{Effects, Kept, State};
 use serde::{Deserialize, Serialize};
-use shardmill_base::limits::DISKS_MAX;
+use shardmill_base::limits::{DISKS_MAX, RESERVED_VALUES};
 use shardmill_base::{Error, ErrorKind, NodeId, Result, Token};
 use shardmill_coordination::Member;
 use shardmill_rpc::wire::{self, Request};
@@ -63,11 +63,16 @@ impl State {
     pub(super) fn join(&mut self, join: wire::Join, effects: &mut Effects) -> Result<wire::Joined> {
         self.check_join(&join)?;
         let (node, session) = (NodeId(join.node.id), Token(join.session));
+        let wire::Node { address, rack, pool, .. } = &*join.node;
+        let listing = serde_json::json!({ "address": address, "rack": rack, "pool": pool });
         let earlier = self.nodes.get(node).map(|member| member.description.clone()).unwrap_or_default();
         let description = NodeRecord { join: Kept::new(join), ..earlier };
         if let Some(earlier) = self.nodes.join(&self.leases, node, Member { session, description })? {
             self.end_lease(earlier, effects);
         }
+        // It is there already if the node joins again under the same session.
+        let listing = wire::Change::set_json(format!("{RESERVED_VALUES}/nodes/{node}"), &listing)?;
+        let _ = self.values.change(vec![listing.granted_under(session)], &mut self.leases);
         Ok(wire::Joined { history: self.lineage.history() })
     }
 

@@ -49,6 +49,8 @@ impl State {
         for (node, member) in self.nodes.iter() {
             backup.nodes.insert(node, member.clone());
         }
+        backup.values.resume(&self.values, incarnation);
+        backup.keys.resume(&self.keys);
         let (leases, replies) = (Leases::new(incarnation), std::mem::take(&mut self.replies));
         *self = Self { leases, replies, restoring: Vec::new(), is_in_safe_mode: false, ..backup };
         Ok(())

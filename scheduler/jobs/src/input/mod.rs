@@ -77,6 +77,9 @@ struct InputBlock {
     /// For planning only.
     #[serde(skip)]
     nodes: Vec<u64>,
+    /// For submitting only.
+    #[serde(skip)]
+    grant: Option<Box<wire::Grant>>,
 }
 
 /// The records that begin in `range` of a file.
@@ -96,6 +99,7 @@ impl InputFile {
             id: block.name.into(),
             length: block.length,
             nodes: block.places.iter().map(|place| place.node).collect(),
+            grant: block.grant.clone().filter(|grant| grant.holder.is_some()),
         };
         let length = blocks.iter().map(|block| block.length).sum();
         Self { name, length, source: Source::Blocks(blocks.iter().map(describe).collect()) }
@@ -114,6 +118,11 @@ impl InputFile {
 
     pub fn blocks(&self) -> impl Iterator<Item = wire::Block> {
         self.stored().iter().map(|block| wire::Block { name: block.id.into(), length: block.length, ..<_>::default() })
+    }
+
+    /// What shows that a key may read its blocks.
+    pub fn proofs(&self) -> impl Iterator<Item = wire::Grant> {
+        self.stored().iter().filter_map(|block| block.grant.as_deref().cloned())
     }
 
     /// Where each block ends, and the nodes that hold it.

@@ -7,10 +7,9 @@ mod trash;
 
 pub use trash::Trashed;
 
-use crate::table::Table;
 use crate::{Directory, Inode, References, TreePath, Usage};
 use serde::{Deserialize, Serialize};
-use shardmill_base::{Error, ErrorKind, Result};
+use shardmill_base::{Error, ErrorKind, Result, Table};
 
 /// The namespace. A change that fails changes nothing, and a clone costs almost nothing.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

@@ -234,7 +234,7 @@ fn the_trash_expires_by_age_and_a_large_tree_is_reaped_in_steps() {
     tree.empty_trash(Some(19));
     assert!(tree.needs_reaping());
     (0..2).for_each(|_| tree.reap());
-    assert!(!tree.needs_reaping() && tree.entries.len() == 0);
+    assert!(!tree.needs_reaping() && tree.entries.is_empty());
     assert!(tree.references.starting_at(block(0)).eq([block(7), block(5000)]));
     assert!(tree.trash_after(0).map(|(_, trashed)| trashed.path).eq(["/new"]));
 }

@@ -85,7 +85,7 @@ pub struct Paths {
     paths: Vec<String>,
 }
 
-fn cluster_path(text: &str) -> Result<String, std::convert::Infallible> {
+pub fn cluster_path(text: &str) -> Result<String, std::convert::Infallible> {
     let path = text.strip_prefix("mill:").unwrap_or(text);
     Ok(path.strip_suffix("/.").map_or(path.into(), |directory| join(directory, "")))
 }

@@ -4,7 +4,6 @@
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use shardmill_base::{BlockId, Token};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 use std::{marker::PhantomData, sync::Arc};
 
@@ -25,7 +24,7 @@ struct Page {
 /// Values of `V` by keys of bytes.
 #[derive(Debug, Serialize, Deserialize)]
 #[serde(bound = "")]
-pub(crate) struct Table<V> {
+pub struct Table<V> {
     pages: Vec<Arc<Page>>,
     rows: u64,
     #[serde(skip)]
@@ -33,37 +32,6 @@ pub(crate) struct Table<V> {
     /// The page of the last search. Reports and sweeps go in order, so the next is mostly there too.
     #[serde(skip)]
     recent: AtomicUsize,
-}
-
-/// A key that sorts as the id does. The lease's count loses its leading zeros, and follows its own width.
-pub(crate) struct BlockKey([u8; 17], usize);
-
-impl std::ops::Deref for BlockKey {
-    type Target = [u8];
-
-    fn deref(&self) -> &[u8] {
-        &self.0[..self.1]
-    }
-}
-
-pub(crate) fn block_key(BlockId { owner, serial }: BlockId) -> BlockKey {
-    let mut key = BlockKey([0; 17], 0);
-    let mut push = |bytes: &[u8]| {
-        key.0[key.1..][..bytes.len()].copy_from_slice(bytes);
-        key.1 += bytes.len();
-    };
-    let width = 8 - owner.count().leading_zeros() as usize / 8;
-    push(&owner.incarnation().to_be_bytes());
-    push(&[width as u8]);
-    push(&owner.count().to_be_bytes()[8 - width..]);
-    push(&serial.to_be_bytes());
-    key
-}
-
-pub(crate) fn block_of_key(key: &[u8]) -> BlockId {
-    let number = |bytes: &[u8]| bytes.iter().fold(0, |number, &byte| number << 8 | u64::from(byte));
-    let (lease, serial) = key.split_at(key.len() - 8);
-    BlockId { owner: Token::new(number(&lease[..2]) as u16, number(&lease[3..])), serial: number(serial) }
 }
 
 fn split_row(row: &[u8]) -> (&[u8], &[u8]) {
@@ -138,6 +106,10 @@ impl<V: Serialize + DeserializeOwned> Table<V> {
         self.rows
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.rows == 0
+    }
+
     /// The page that holds `key` or would, and the row's place in it.
     fn search(&self, key: &[u8]) -> (usize, Result<usize, usize>) {
         let (is_reached, mut page) = (|page: &Arc<Page>| split_row(&page.bytes).0 <= key, self.recent.load(Relaxed));
@@ -155,6 +127,11 @@ impl<V: Serialize + DeserializeOwned> Table<V> {
     pub fn get(&self, key: &[u8]) -> Option<V> {
         let (page, index) = self.search(key);
         index.ok().map(|index| decode(self.pages[page].row(index).1))
+    }
+
+    /// The rows whose keys start with `prefix`, in order, and without it.
+    pub fn under(&self, prefix: Vec<u8>) -> impl Iterator<Item = (&[u8], V)> {
+        self.starting_at(&prefix).map_while(move |(key, value)| Some((key.strip_prefix(&prefix[..])?, value)))
     }
 
     /// The rows in order, from `key` on.

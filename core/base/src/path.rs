@@ -1,7 +1,7 @@
-//! Paths in the cluster's namespace.
+//! Paths of the cluster's files, and of its coordination values.
 
-use shardmill_base::limits::{NAME_BYTES_MAX, PATH_BYTES_MAX};
-use shardmill_base::{ErrorKind, Result};
+use crate::limits::{NAME_BYTES_MAX, PATH_BYTES_MAX};
+use crate::{ErrorKind, Result};
 use std::fmt;
 
 /// An absolute path within the limits, with no empty or `.` names.
@@ -35,6 +35,11 @@ impl<'a> TreePath<'a> {
         Self(self.0[..depth].to_vec())
     }
 
+    /// Whether it is `ancestor`, or below it.
+    pub fn is_within(&self, ancestor: &TreePath) -> bool {
+        self.0.starts_with(&ancestor.0)
+    }
+
     pub fn join(&self, name: &'a str) -> Self {
         Self([&self.0[..], &[name]].concat())
     }
@@ -42,6 +47,9 @@ impl<'a> TreePath<'a> {
 
 impl fmt::Display for TreePath<'_> {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "/{}", self.0.join("/"))
+        match self.0.is_empty() {
+            true => f.write_str("/"),
+            false => self.0.iter().try_for_each(|name| f.write_str("/").and_then(|()| f.write_str(name))),
+        }
     }
 }

@@ -1,0 +1,137 @@
+//! Who may ask what. A change is judged again as it is applied, so a revocation is exact.
+
+use super::State;
+use shardmill_base::limits::RESERVED_VALUES;
+use shardmill_base::{BlockId, ErrorKind, Result, Token, TreePath};
+use shardmill_coordination::Key;
+use shardmill_rpc::wire::{self, Access, ChangeKind, Request, Right};
+use shardmill_rpc::{Credential, Secret};
+
+const READ: &[Right] = &[Right::Read];
+const WRITE: &[Right] = &[Right::Write];
+/// A writer must be able to tell what it would replace.
+const LOOK: &[Right] = &[Right::Read, Right::Write];
+/// A job's local inputs are uploaded as blocks.
+const STORE: &[Right] = &[Right::Write, Right::Submit];
+
+impl State {
+    /// Checks the request of a principal that is not the cluster's own.
+    pub fn authorize(&self, principal: &str, request: &Request) -> Result<()> {
+        match Credential::job_of(principal) {
+            Some(job) => self.authorize_task(job, request),
+            None => self.authorize_key(principal, self.keys.get(principal)?, request),
+        }
+    }
+
+    /// Checks a request that is not logged, against the state that answers it.
+    pub fn check_reader(&self, envelope: &wire::RequestEnvelope) -> Result<()> {
+        envelope.outsider().map_or(Ok(()), |principal| self.authorize(principal, &envelope.request))?;
+        if envelope.pinned_session == 0 { Ok(()) } else { self.leases.check(Token(envelope.pinned_session)) }
+    }
+
+    /// Checks that the caller has been given each block that it names. Knowing an id is not enough.
+    pub fn check_proofs(&self, principal: &str, request: &Request, secret: &Secret) -> Result<()> {
+        let job = Credential::job_of(principal);
+        let is_given = |block: BlockId| match job {
+            Some(job) => block.owner == job || self.jobs.has_input(job, block),
+            None => self.leases.is_held_by(block.owner, principal),
+        };
+        let proves = |proof: &wire::Grant| {
+            proof.holder.as_deref() == Some(principal) && secret.has_signed(proof, Access::ReadBlock, proof.object)
+        };
+        let (blocks, proven): (&[_], std::collections::BTreeSet<_>) = match request {
+            Request::LocateBlock(locate) => {
+                (&[locate.name], locate.proof.iter().filter(|it| proves(it)).map(|it| it.object).collect())
+            }
+            Request::SubmitJob(submit) => {
+                (&submit.inputs, submit.proofs.iter().flatten().filter(|it| proves(it)).map(|it| it.object).collect())
+            }
+            _ => return Ok(()),
+        };
+        blocks.iter().find(|&&block| !proven.contains(&block) && !is_given(block.into())).map_or(Ok(()), |&block| {
+            Err(ErrorKind::Denied.because(format!("block {} is in no file that was opened", BlockId::from(block))))
+        })
+    }
+
+    /// A task may read its job's inputs, and write under its job's lease.
+    fn authorize_task(&self, job: Token, request: &Request) -> Result<()> {
+        self.leases.check(job)?;
+        self.jobs.submitter(job).map(|submitter| self.keys.get(submitter)).transpose()?;
+        match request {
+            Request::LocateBlock(_) | Request::CheckChain(_) | Request::GetStatus(_) => Ok(()),
+            Request::AllocateBlock(allocate) if allocate.owner == job.0 && allocate.check.is_none() => Ok(()),
+            Request::GrantShuffle(grant) if grant.owner == job.0 => Ok(()),
+            _ => Err(ErrorKind::Denied.because(format!("job {job} may touch only its own inputs and output"))),
+        }
+    }
+
+    fn authorize_key(&self, principal: &str, key: &Key, request: &Request) -> Result<()> {
+        // A lease that has ended is refused by the request itself, unless that is a retry and gets its first answer.
+        let holds = |lease: u64| match self.leases.is_held(Token(lease)) {
+            true if !self.leases.is_held_by(Token(lease), principal) => {
+                Err(ErrorKind::Denied.because(format!("lease {} belongs to another key", Token(lease))))
+            }
+            _ => Ok(()),
+        };
+        let writes = |path: &str| key.check_path(WRITE, path);
+        use Request::*;
+        match request {
+            GetStatus(_) | CheckChain(_) | LocateBlock(_) => Ok(()),
+            AcquireLease(acquire) => holds(acquire.parent),
+            RenewLease(renew) => holds(renew.token),
+            ReleaseLease(release) => holds(release.token),
+
+            Stat(stat) => key.check_path(if stat.with_blocks { READ } else { LOOK }, &stat.path),
+            List(list) => key.check_path(READ, &list.path),
+            ListTrash(_) | ListGrants(_) => key.check(READ),
+            MakeDirectory(make) => writes(&make.path),
+            Remove(remove) => writes(&remove.path),
+            Rename(rename) => writes(&rename.from).and(writes(&rename.to)),
+            SetReplicas(set) => writes(&set.path),
+            Concatenate(join) => {
+                join.sources.iter().try_for_each(|source| key.check_path(READ, source)).and(writes(&join.to))
+            }
+            RestoreTrashed(restore) => {
+                let trashed = self.tree.trash_after(restore.id.saturating_sub(1)).next();
+                if trashed.is_some_and(|(id, item)| id == restore.id && !key.covers(&item.path)) {
+                    return Err(ErrorKind::NotFound.because(format!("the trash has no item {}", restore.id)));
+                }
+                key.check(WRITE).and_then(|()| restore.to.iter().try_for_each(|to| writes(to)))
+            }
+            CheckDestination(check) => writes(&check.destination.path),
+            CloseFile(close) => writes(&close.destination.path).and(holds(close.lease)),
+            AllocateBlock(allocate) => {
+                allocate.check.iter().try_for_each(|check| writes(&check.destination.path))?;
+                key.check(STORE).and(holds(allocate.owner))
+            }
+
+            ReadValue(read) => key.check_path(READ, &read.path),
+            WatchValue(watch) => key.check_path(READ, &watch.read.path).and(holds(watch.session)),
+            Unwatch(unwatch) => holds(unwatch.session),
+            ChangeValues(changes) => changes.changes.iter().try_for_each(|change| {
+                if change.kind == ChangeKind::Check {
+                    return key.check_path(LOOK, &change.path);
+                }
+                // A sequential value's last name is not yet whole.
+                let path = if change.is_sequential { &format!("{}0", change.path) } else { &change.path };
+                if TreePath::parse(path)?.is_within(&TreePath::parse(RESERVED_VALUES)?) {
+                    return Err(ErrorKind::Denied.because(format!("{RESERVED_VALUES} is the cluster's own")));
+                }
+                writes(path).and(holds(change.owner))
+            }),
+
+            GrantShuffle(grant) if self.jobs.submitter(Token(grant.owner)) == Some(principal) => Ok(()),
+            GrantShuffle(grant) => key.check(&[Right::Shuffle]).and(holds(grant.owner)),
+            SubmitJob(submit) => {
+                key.check(&[Right::Submit]).and(holds(submit.lease))?;
+                submit.plan.destination.iter().try_for_each(|destination| writes(&destination.path))
+            }
+            GetJob(get) if self.jobs.submitter(Token(get.job)) == Some(principal) => Ok(()),
+
+            GetJob(_) | SetQuota(_) | EmptyTrash(_) | CreateKey(_) | RevokeKey(_) | ListKeys(_) | ChangeMember(_)
+            | ReadBackup(_) | RestorePiece(_) | SetDraining(_) | ForgetNode(_) | RetireDisk(_) | SetSafeMode(_)
+            | PurgeQuarantine(_) | Rebalance(_) => key.check(&[Right::Admin]),
+            _ => Err(ErrorKind::Denied.because("only the cluster's own credential may do that")),
+        }
+    }
+}

@@ -1,0 +1,134 @@
+//! The process between `lease run` and its command. It ends the command in time though `lease run` is killed or paused.
+//!
+//! Over a socket it gets deadlines on the boot clock, and sends back the command's process id. It exits with the
+//! command's status.
+
+use rustix::io::{Errno, FdFlags, fcntl_setfd};
+use rustix::process::{self, Pid, Signal, WaitOptions};
+use rustix::stdio::stdin;
+use rustix::termios::{tcgetpgrp, tcsetpgrp};
+use shardmill_session::boot_clock;
+use std::io::{self, Read, Write};
+use std::os::fd::FromRawFd;
+use std::os::unix::net::UnixStream;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::{ffi::OsString, fs, time::Duration};
+
+/// Its name has no "shardmill" in it, so that `pkill shardmill` leaves it to do its work.
+pub const NAME: &str = "lease-keeper";
+pub const LOST: i32 = 76;
+/// Timers stand still while a machine is suspended.
+const CHECK_INTERVAL: Duration = Duration::from_millis(250);
+
+static IS_LOST: AtomicBool = AtomicBool::new(false);
+
+/// If this process was started as `lease-keeper SOCKET FOREGROUND COMMAND...`, does that and exits.
+pub fn serve_if_keeper() {
+    let arguments: Vec<_> = std::env::args_os().collect();
+    if let [name, socket, foreground, command @ ..] = &arguments[..]
+        && name == NAME
+        && !command.is_empty()
+        && let Some(Ok(socket @ 3..)) = socket.to_str().map(str::parse)
+    {
+        // SAFETY: `lease run` left this descriptor open for us, and nothing else here knows of it.
+        let socket = unsafe { UnixStream::from_raw_fd(socket) };
+        std::process::exit(keep(socket, foreground == "true", command).unwrap_or_else(|error| {
+            let _ = writeln!(io::stderr(), "shardmill: cannot run {}: {error}", command[0].display());
+            if error.kind() == io::ErrorKind::NotFound { 127 } else { 126 }
+        }));
+    }
+}
+
+/// As a shell would give it.
+pub fn exit_code(status: std::process::ExitStatus) -> i32 {
+    status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
+}
+
+fn ignore(signals: &[Signal]) {
+    for signal in signals {
+        // SAFETY: no handler is installed, and the call is safe between fork and exec.
+        unsafe { libc::signal(signal.as_raw(), libc::SIG_IGN) };
+    }
+}
+
+fn read_deadline(mut socket: &UnixStream) -> io::Result<Duration> {
+    let mut micros = [0; size_of::<u64>()];
+    socket.read_exact(&mut micros).map(|()| Duration::from_micros(u64::from_le_bytes(micros)))
+}
+
+/// Returns once the latest deadline has passed, or `lease run` has gone.
+fn outlast(socket: &UnixStream, mut deadline: Duration) {
+    while let Some(left) = deadline.checked_sub(boot_clock()) {
+        let wait = left.clamp(Duration::from_micros(1), CHECK_INTERVAL);
+        match socket.set_read_timeout(Some(wait)).and_then(|()| read_deadline(socket)) {
+            Ok(later) => deadline = later,
+            Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
+            Err(_) => return,
+        }
+    }
+}
+
+fn start(command: &[OsString], foreground: bool) -> io::Result<std::process::Child> {
+    let mut builder = std::process::Command::new(&command[0]);
+    let prepare = move || {
+        // A command that is stopped would keep the lease and do nothing.
+        ignore(&[Signal::TSTP, Signal::TTIN, Signal::TTOU]);
+        if foreground {
+            tcsetpgrp(stdin(), process::getpid())?;
+        }
+        Ok(process::set_parent_process_death_signal(Some(Signal::KILL))?)
+    };
+    // SAFETY: `prepare` makes system calls only, and allocates nothing.
+    unsafe { builder.args(&command[1..]).process_group(0).pre_exec(prepare) }.spawn()
+}
+
+/// Whatever has left the command's group becomes our child once its parent is killed.
+fn kill_descendants() {
+    let list = format!("/proc/self/task/{}/children", std::process::id());
+    loop {
+        let children = fs::read_to_string(&list).unwrap_or_default();
+        let children = children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
+        let killed: Vec<_> = children.filter(|&child| process::kill_process(child, Signal::KILL).is_ok()).collect();
+        if killed.is_empty() {
+            return;
+        }
+        killed.into_iter().for_each(|child| _ = process::waitpid(Some(child), WaitOptions::empty()));
+    }
+}
+
+fn keep(mut socket: UnixStream, foreground: bool, command: &[OsString]) -> io::Result<i32> {
+    fcntl_setfd(&socket, FdFlags::CLOEXEC)?;
+    process::set_child_subreaper(Some(process::getpid()))?;
+    let Some(deadline) = read_deadline(&socket).ok().filter(|&deadline| boot_clock() < deadline) else {
+        return Ok(LOST);
+    };
+    ignore(&[Signal::TTOU]);
+    let earlier_group = tcgetpgrp(stdin()).ok().filter(|_| foreground);
+    let give_terminal_back = || earlier_group.map(|group| tcsetpgrp(stdin(), group));
+    let child = start(command, earlier_group.is_some()).inspect_err(|_| _ = give_terminal_back())?;
+    ignore(&[Signal::INT, Signal::TERM, Signal::HUP, Signal::QUIT]);
+    let group = Pid::from_child(&child);
+    let _ = socket.write_all(&child.id().to_le_bytes());
+    std::thread::spawn(move || {
+        outlast(&socket, deadline);
+        IS_LOST.store(true, SeqCst);
+        let _ = (process::kill_process_group(group, Signal::KILL), process::kill_process(group, Signal::KILL));
+    });
+    let status = loop {
+        match process::wait(WaitOptions::empty()) {
+            Ok(Some((exited, status))) if exited == group => break status,
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(error) => return Err(error.into()),
+        }
+    };
+    let _ = process::kill_process_group(group, Signal::KILL);
+    if tcgetpgrp(stdin()) == Ok(group) {
+        give_terminal_back();
+    }
+    if IS_LOST.load(SeqCst) {
+        kill_descendants();
+        return Ok(LOST);
+    }
+    Ok(exit_code(ExitStatusExt::from_raw(status.as_raw())))
+}

@@ -1,0 +1,171 @@
+//! `shardmill lease`.
+
+mod command;
+pub mod keeper;
+
+use crate::table::{align, printable};
+use command::{Ending, UserCommand};
+use futures::FutureExt;
+use serde_json::json;
+use shardmill_base::limits::SESSION_TERMS;
+use shardmill_base::{Error, ErrorKind, Result};
+use shardmill_sdk::terminal::{Terminal, stop_signal};
+use shardmill_session::{Control, Holder, LockStatus, Schedule};
+use std::io::{self, IsTerminal, Write};
+use std::{ffi::OsString, time::Duration};
+use tokio::sync::{Mutex, SetOnce};
+
+const HELD_ELSEWHERE: i32 = 75;
+
+#[derive(clap::Args)]
+pub struct Term {
+    /// How long after this process dies or is cut off that another takes over
+    #[arg(long, value_name = "TIME", default_value = "10s", value_parser = parse_term)]
+    pub ttl: Duration,
+}
+
+#[derive(clap::Args)]
+pub struct Run {
+    /// A name, which stands for /leases/NAME among the values, or a path of its own
+    name: String,
+    #[command(flatten)]
+    term: Term,
+    /// Exit with 75 if the lease is held elsewhere
+    #[arg(long)]
+    no_wait: bool,
+    /// Run it now and at this interval, once per slot among all who run this, until stopped
+    #[arg(long, value_name = "TIME", value_parser = parse_interval)]
+    every: Option<Schedule>,
+    /// Likewise at the times of a crontab line, in UTC. A sixth field, first, gives seconds
+    #[arg(long, value_name = "EXPR", value_parser = Schedule::cron, conflicts_with = "every")]
+    cron: Option<Schedule>,
+    /// It sees SHARDMILL_FENCE, and is killed with its process group if the lease is lost
+    #[arg(last = true, required = true)]
+    command: Vec<OsString>,
+}
+
+#[derive(clap::Subcommand)]
+pub enum Command {
+    /// Wait for a lease, and run a command while it is held. Exits with the command's status, or 76 if it was lost
+    Run(Run),
+    /// List the leases that are held
+    List,
+}
+
+fn parse_term(text: &str) -> Result<Duration, String> {
+    let term = humantime::parse_duration(text).map_err(|cause| cause.to_string())?;
+    SESSION_TERMS.contains(&term).then_some(term).ok_or("it must be from 1s to 24h".into())
+}
+
+fn parse_interval(text: &str) -> Result<Schedule> {
+    Schedule::every(humantime::parse_duration(text).map_err(|cause| ErrorKind::Invalid.because(cause))?)
+}
+
+impl Run {
+    fn say(&self, news: &str) {
+        let _ = writeln!(io::stderr(), "shardmill: lease {}: {}", printable(&self.name), printable(news));
+    }
+
+    /// Says who holds the lease, and gives the status to exit with if this process is not to wait.
+    async fn on_conflict(&self, control: &Control, error: Error) -> Result<Option<i32>> {
+        if error.kind != ErrorKind::Conflict {
+            return Err(error);
+        }
+        let found = control.lock_status(&self.name).await?;
+        if found.as_ref().is_some_and(|lock| control.fences().any(|fence| fence == lock.fence)) {
+            let name = printable(&self.name);
+            return Err(ErrorKind::Invalid.because(format!("lease {name}: this command runs under it already")));
+        }
+        let holder = found
+            .map(|LockStatus { holder: Holder { host, pid }, .. }| format!("it is held by process {pid} on {host}"));
+        if self.no_wait {
+            self.say(&format!("{}; try again later, or without --no-wait", holder.unwrap_or(error.message)));
+        } else if let Some(holder) = holder.filter(|_| io::stderr().is_terminal()) {
+            self.say(&format!("{holder}; waiting"));
+        }
+        Ok(self.no_wait.then_some(HELD_ELSEWHERE))
+    }
+
+    fn status(&self, ending: Ending) -> i32 {
+        match ending {
+            Ending::Exited(code) | Ending::NotStarted(code) => code,
+            Ending::Lost => {
+                self.say(
+                    "it could not be renewed in time, so the command was killed; check the cluster, or raise --ttl",
+                );
+                keeper::LOST
+            }
+        }
+    }
+
+    async fn once(&self, control: &Control, command: &UserCommand) -> Result<i32> {
+        let take = async {
+            match control.try_lock(&self.name).await {
+                Ok(lock) => Ok(Ok(lock)),
+                Err(error) => match self.on_conflict(control, error).await? {
+                    Some(status) => Ok(Err(status)),
+                    None => control.lock(&self.name).await.map(Ok),
+                },
+            }
+        };
+        let taken = tokio::select! {
+            taken = take => taken?,
+            signal = command.stop.clone() => Err(128 + signal),
+        };
+        match taken {
+            Ok(lock) => Ok(self.status(command.run(lock.control(), lock.hold()).await?)),
+            Err(status) => Ok(status),
+        }
+    }
+
+    /// A run that fails or loses the lease costs only its slot.
+    async fn repeat(&self, control: &Control, schedule: Schedule, command: &UserCommand) -> Result<i32> {
+        let (mut task, running, fatal) = (control.task(&self.name, schedule)?, &Mutex::new(()), &SetOnce::new());
+        if let Err(error) = task.claim().await
+            && let Some(status) = self.on_conflict(control, error).await?
+        {
+            return Ok(status);
+        }
+        let work = |run: shardmill_session::Run| async move {
+            let _running = running.lock().await;
+            match command.run(run.control(), run.hold()).await {
+                Ok(Ending::Exited(0)) => {}
+                Ok(Ending::Exited(code)) => self.say(&format!("the command ended with status {code}")),
+                Ok(Ending::Lost) => _ = self.status(Ending::Lost),
+                ending => drop(fatal.set(ending.map(|ending| self.status(ending)))),
+            }
+        };
+        tokio::select! {
+            biased;
+            status = fatal.wait() => status.clone(),
+            (signal, _idle) = async { (command.stop.clone().await, running.lock().await) } => Ok(128 + signal),
+            error = task.run(work) => Err(error),
+        }
+    }
+}
+
+pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
+    let Command::Run(run) = command else { return list(terminal).await };
+    let (control, schedule) = (&terminal.control(run.term.ttl)?, run.every.clone().or(run.cron.clone()));
+    let command = &UserCommand {
+        words: run.command.clone(),
+        cluster_file: std::path::absolute(terminal.cluster_path()?)?,
+        may_interact: schedule.is_none(),
+        stop: stop_signal()?.boxed().shared(),
+    };
+    let status = match schedule {
+        Some(schedule) => run.repeat(control, schedule, command).await,
+        None => run.once(control, command).await,
+    };
+    status.map(|status| terminal.exit_with(status))
+}
+
+async fn list(terminal: &Terminal) -> Result<()> {
+    let locks = terminal.client()?.control().locks().await?;
+    let as_json = |LockStatus { name, fence, holder, waiting }: &LockStatus| json!({ "name": name, "fence": fence.0, "host": holder.host, "pid": holder.pid, "waiting": waiting });
+    let row = |LockStatus { name, fence, holder, waiting }: &LockStatus| {
+        [name.clone(), holder.host.clone(), holder.pid.to_string(), waiting.to_string(), fence.0.to_string()]
+    };
+    let header = ["NAME", "HOST", "PID", "WAITING", "FENCE"].map(String::from);
+    terminal.report(&locks.iter().map(as_json).collect(), align([header].into_iter().chain(locks.iter().map(row))))
+}
