@@ -159,7 +159,10 @@ fn tasks_spread_out_run_once_per_slot_and_keep_their_own_start_times_when_they_m
             let (control, mut tasks) = (Control::connect(&cluster.cluster_file()), JoinSet::new());
             for task in 0..6 {
                 let runs = runs.clone();
-                let work = move |run: Run| { runs.send((task, participant, run.slot())).unwrap(); async {} };
+                let work = move |run: Run| {
+                    runs.send((task, participant, run.slot())).unwrap();
+                    async {}
+                };
                 tasks.spawn(control.task(&task.to_string(), Schedule::every(interval).unwrap()).unwrap().run(work));
             }
             tasks

@@ -17,6 +17,9 @@ fn assert_holds_the_fixtures_files(cluster: &Cluster) {
     assert!(
         numbers["blocks"] == 2 && numbers["align"] == "lines" && root["quota_bytes"] == 1 << 30 && root["files"] == 2
     );
+    cluster.prints("shardmill coord get /app/early", b"in the snapshot");
+    cluster.prints("shardmill coord get /app/later", b"in the log");
+    assert_eq!(cluster.json("shardmill key list")[0]["paths"][0], "/app");
     cluster.run("shardmill fs trash restore /removed");
     cluster.prints("shardmill fs cat /removed", b"removed");
 }
@@ -35,7 +38,7 @@ fn a_data_directory_and_a_backup_of_version_1_open_whole() {
 
 #[test]
 fn a_later_version_of_each_is_refused_by_name() {
-    let set_byte = |cluster: &Cluster, name, position: usize| {
+    let set_byte = |cluster: &Cluster, name: &str, position: usize| {
         let mut bytes = cluster.read(name);
         bytes[position] = 9;
         if name.ends_with(".log") {
@@ -45,7 +48,8 @@ fn a_later_version_of_each_is_refused_by_name() {
         }
         cluster.write(name, bytes);
     };
-    for (name, position) in [("node-0/blocks/00000000.log", 12), ("node-0/control/snapshot", 8)] {
+    let segment = format!("node-0/control/log/{}", unpack(VERSION_1).names("node-0/control/log")[0]);
+    for (name, position) in [("node-0/blocks/00000000.log", 12), ("node-0/control/snapshot", 8), (&segment, 8)] {
         let cluster = unpack(VERSION_1);
         set_byte(&cluster, name, position);
         cluster.fails(&cluster.node_command(0, "--io portable --shards 1"), 1, "format version 9");

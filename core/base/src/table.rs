@@ -161,14 +161,20 @@ impl<V: Serialize + DeserializeOwned> Table<V> {
 
     fn put(&mut self, (page, found): (usize, Result<usize, usize>), key: &[u8], value: Option<&V>) {
         let (Ok(index) | Err(index)) = found;
+        let encode = |value| postcard::to_extend(&(serde_bytes::Bytes::new(key), value), Vec::with_capacity(256));
+        let row = value.map(|value| encode(value).expect("plain data encodes"));
         if found.is_ok() {
-            Arc::make_mut(&mut self.pages[page]).remove(index);
+            let page = Arc::make_mut(&mut self.pages[page]);
+            let old = page.start(index)..page.start(index + 1);
+            if let Some(row) = row.as_ref().filter(|row| row.len() == old.len()) {
+                return page.bytes[old].copy_from_slice(row);
+            }
+            page.remove(index);
             self.rows -= 1;
         }
-        match value {
-            Some(value) => {
-                let row = (serde_bytes::Bytes::new(key), value);
-                self.add(page, index, &postcard::to_extend(&row, Vec::with_capacity(128)).expect("plain data encodes"));
+        match row {
+            Some(row) => {
+                self.add(page, index, &row);
                 self.rows += 1;
             }
             None if found.is_err() => {}

@@ -5805,7 +5805,7 @@ impl<'a> Grant<'a> {
     let expires_unix_ms = self.expires_unix_ms();
     let signature = {
       let x = self.signature();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let holder = self.holder().map(|x| {
       alloc::string::ToString::to_string(x)
@@ -7299,7 +7299,7 @@ impl<'a> Value<'a> {
     };
     let data = {
       let x = self.data();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let version = self.version();
     let owner = self.owner();
@@ -7560,7 +7560,7 @@ impl<'a> Change<'a> {
     };
     let data = {
       let x = self.data();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let if_version = self.if_version();
     let owner = self.owner();
@@ -10491,7 +10491,7 @@ impl<'a> RaftCall<'a> {
     let to = self.to();
     let body = {
       let x = self.body();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     RaftCallT {
       to,
@@ -10642,7 +10642,7 @@ impl<'a> RaftReply<'a> {
   pub fn unpack(&self) -> RaftReplyT {
     let body = {
       let x = self.body();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     RaftReplyT {
       body,
@@ -11076,7 +11076,7 @@ impl<'a> BackupPiece<'a> {
     let length = self.length();
     let bytes = {
       let x = self.bytes();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     BackupPieceT {
       backup,
@@ -11256,7 +11256,7 @@ impl<'a> RestorePiece<'a> {
     let length = self.length();
     let bytes = {
       let x = self.bytes();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let replace = self.replace();
     RestorePieceT {
@@ -20268,7 +20268,7 @@ impl<'a> SmallBlock<'a> {
     };
     let packet = {
       let x = self.packet();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let grant = {
       let x = self.grant();
@@ -22574,7 +22574,7 @@ impl<'a> Split<'a> {
   pub fn unpack(&self) -> SplitT {
     let description = {
       let x = self.description();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let bytes = self.bytes();
     let nodes = {
@@ -23061,7 +23061,7 @@ impl<'a> Plan<'a> {
     };
     let arguments = {
       let x = self.arguments();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let stages = {
       let x = self.stages();
@@ -25047,7 +25047,7 @@ impl<'a> Broadcast<'a> {
     let stage = self.stage();
     let data = {
       let x = self.data();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     BroadcastT {
       stage,
@@ -25224,7 +25224,7 @@ impl<'a> Task<'a> {
     };
     let split = {
       let x = self.split();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let input = self.input().map(|x| {
       alloc::boxed::Box::new(x.unpack())
@@ -25729,7 +25729,7 @@ impl<'a> TaskResult<'a> {
   pub fn unpack(&self) -> TaskResultT {
     let broadcast = {
       let x = self.broadcast();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let output = {
       let x = self.output();
@@ -26222,7 +26222,7 @@ impl<'a> StartHost<'a> {
     let job = self.job();
     let arguments = {
       let x = self.arguments();
-      x.into_iter().collect()
+      x.bytes().to_vec()
     };
     let node = {
       let x = self.node();

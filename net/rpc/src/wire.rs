@@ -5,6 +5,7 @@ use flatbuffers::{FlatBufferBuilder, VerifierOptions};
 use shardmill_base::batch::Totals;
 use shardmill_base::limits::{LOT_BLOCKS, MESSAGE_BYTES_MAX};
 use shardmill_base::{BlockId, Error, ErrorKind, NodeId, Result, Token};
+use std::cell::Cell;
 use std::time::{SystemTime, UNIX_EPOCH};
 
 pub use generated::{Access, ChangeKind, Condition, Presence, Right, SafeMode};
@@ -149,11 +150,25 @@ where
         .map_err(|cause| ErrorKind::Invalid.because(format!("malformed message: {cause}")))
 }
 
+/// Each thread keeps its builder, unless a large message has made that grow.
+fn encode(build: impl FnOnce(&mut FlatBufferBuilder<'static>)) -> Vec<u8> {
+    const KEPT_BYTES_MAX: usize = 64 << 10;
+    thread_local!(static BUILDER: Cell<Option<FlatBufferBuilder<'static>>> = const { Cell::new(None) });
+    let mut builder = BUILDER.take().unwrap_or_default();
+    build(&mut builder);
+    let message = builder.finished_data().to_vec();
+    if message.len() <= KEPT_BYTES_MAX {
+        builder.reset();
+        BUILDER.set(Some(builder));
+    }
+    message
+}
+
 pub fn encode_request(envelope: &RequestEnvelope) -> Vec<u8> {
-    let mut builder = FlatBufferBuilder::with_capacity(256);
-    let root = envelope.pack(&mut builder);
-    builder.finish_minimal(root);
-    builder.finished_data().to_vec()
+    encode(|builder| {
+        let root = envelope.pack(builder);
+        builder.finish_minimal(root);
+    })
 }
 
 pub fn decode_request(bytes: &[u8]) -> Result<RequestEnvelope> {
@@ -162,10 +177,10 @@ pub fn decode_request(bytes: &[u8]) -> Result<RequestEnvelope> {
 
 pub fn encode_reply(reply: Result<Reply>) -> Vec<u8> {
     let reply = reply.unwrap_or_else(|error| Reply::Failure(Box::new(error.into())));
-    let mut builder = FlatBufferBuilder::with_capacity(256);
-    let root = generated::ReplyEnvelopeT { reply }.pack(&mut builder);
-    builder.finish_minimal(root);
-    builder.finished_data().to_vec()
+    encode(|builder| {
+        let root = generated::ReplyEnvelopeT { reply }.pack(builder);
+        builder.finish_minimal(root);
+    })
 }
 
 pub fn decode_reply(bytes: &[u8]) -> Result<Reply> {

@@ -4,12 +4,13 @@
 //! reports lives in the leader's `soft_state`, outside the log. No file or shuffle byte passes through here.
 
 mod backup;
-mod database;
 mod duties;
 mod jobs;
+mod journal;
 mod log_store;
 mod members;
 mod peers;
+mod proposer;
 mod queries;
 mod raft;
 mod service;
@@ -21,7 +22,7 @@ mod status;
 mod watching;
 
 pub use backup::files_in_backup;
-pub use database::DATABASE_FILE;
+pub use journal::LOG_DIRECTORY;
 pub use service::{ControlPlane, Settings};
 
 #[cfg(test)]

@@ -3,8 +3,10 @@
 use crate::ControlPlane;
 use crate::raft::{Types, decode, encode, unavailable};
 use crate::snapshot::{Image, Meta, PIECE_BYTES};
+use futures::future::BoxFuture;
+use futures::stream::{self, BoxStream, Stream, StreamExt};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
-use openraft::network::{RPCOption, v2::RaftNetworkV2};
+use openraft::network::{RPCOption, stream_append_sequential, v2::RaftNetworkV2};
 use openraft::raft::{AppendEntriesRequest, AppendResult, SnapshotResponse, TransferLeaderRequest};
 use openraft::raft::{StreamAppendError, TransferLeaderResponse, VoteRequest, VoteResponse};
 use openraft::type_config::alias::{SnapshotOf, VoteOf};
@@ -17,6 +19,7 @@ use std::os::unix::fs::FileExt;
 use std::{sync::Arc, time::Duration};
 
 const CALL_DEADLINE: Duration = Duration::from_secs(5);
+const COMMIT_NEWS_DELAY: Duration = Duration::from_millis(1);
 /// The receiver reads the whole snapshot and saves it before it answers.
 const INSTALL_DEADLINE: Duration = Duration::from_secs(600);
 
@@ -36,14 +39,35 @@ pub struct Peer {
     network: Network,
     id: u64,
     address: String,
+    /// It carries the log, and not heartbeats.
+    replicates: bool,
 }
 
 impl RaftNetworkFactory<Types> for Peers {
     type Network = Peer;
 
     async fn new_client(&mut self, id: u64, node: &BasicNode) -> Peer {
-        Peer { network: self.0.clone(), id, address: node.addr.clone() }
+        Peer { network: self.0.clone(), id, address: node.addr.clone(), replicates: true }
     }
+
+    async fn new_heartbeat_client(&mut self, id: u64, node: &BasicNode) -> Peer {
+        Peer { replicates: false, ..self.new_client(id, node).await }
+    }
+}
+
+/// A request with no entries only tells of a commit, and so does the next. Under load that halves the messages.
+fn fold_commit_news(
+    requests: impl Stream<Item = AppendEntriesRequest<Types>> + Unpin,
+) -> impl Stream<Item = AppendEntriesRequest<Types>> {
+    stream::unfold(Box::pin(requests.peekable()), async |mut requests| {
+        let mut request = requests.next().await?;
+        if request.entries.is_empty() {
+            let follows = |next: &AppendEntriesRequest<_>| next.prev_log_id == request.prev_log_id;
+            let next = tokio::time::timeout(COMMIT_NEWS_DELAY, requests.as_mut().next_if(follows)).await;
+            request = next.ok().flatten().unwrap_or(request);
+        }
+        Some((request, requests))
+    })
 }
 
 impl Peer {
@@ -82,6 +106,18 @@ impl RaftNetworkV2<Types> for Peer {
         _: RPCOption,
     ) -> Result<AppendResult<Types>, RPCError<Types>> {
         Ok(self.call::<Result<_, StreamAppendError<Types>>>(Message::Append(request)).await?.map_err(Into::into))
+    }
+
+    fn stream_append<'s, S>(
+        &'s mut self,
+        requests: S,
+        option: RPCOption,
+    ) -> BoxFuture<'s, Result<BoxStream<'s, Result<AppendResult<Types>, RPCError<Types>>>, RPCError<Types>>>
+    where
+        S: Stream<Item = AppendEntriesRequest<Types>> + Send + Unpin + 'static,
+    {
+        let requests = if self.replicates { fold_commit_news(requests).boxed() } else { requests.boxed() };
+        stream_append_sequential(self, requests, option)
     }
 
     async fn vote(

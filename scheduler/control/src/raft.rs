@@ -5,22 +5,22 @@ use serde_bytes::ByteBuf;
 use shardmill_base::{Error, ErrorKind};
 use std::{fmt, io};
 
-/// A request as it arrived, and the leader's clock, so that applying it needs none.
+/// Requests as they arrived, and the leader's clock, so that applying them needs none.
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Command {
-    pub request: ByteBuf,
+    pub requests: Vec<ByteBuf>,
     pub unix_ms: u64,
 }
 
 impl fmt::Display for Command {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(f, "a request of {} bytes", self.request.len())
+        write!(f, "{} requests", self.requests.len())
     }
 }
 
 openraft::declare_raft_types!(
-    /// A command's result is its encoded reply.
-    pub Types: D = Command, R = ByteBuf,
+    /// A command's result is the encoded reply to each request.
+    pub Types: D = Command, R = Vec<ByteBuf>,
 );
 
 /// MessagePack with field names, so that stored values can gain fields.

@@ -3,8 +3,9 @@
 use crate::backup::Backups;
 use crate::log_store::LogStore;
 use crate::peers::Peers;
+use crate::proposer::Proposer;
 use crate::queries::{Query, needs_contact};
-use crate::raft::{Command, Types, unavailable};
+use crate::raft::{Types, unavailable};
 use crate::snapshot::Image;
 use crate::soft_state::SoftState;
 use crate::state::{State, is_logged};
@@ -39,6 +40,7 @@ pub struct Settings {
 /// A control member. [`Self::run`] must be polled, and it stops when it is dropped.
 pub struct ControlPlane {
     pub(crate) raft: Raft<Types, StateMachine>,
+    proposer: Proposer,
     pub(crate) machine: StateMachine,
     pub(crate) settings: Settings,
     /// The snapshot that is coming from the leader, and its transfer's number.
@@ -69,12 +71,19 @@ impl ControlPlane {
         let name = || directory.map_or("the control plane's log".into(), |it| it.display().to_string());
         let (log, machine) =
             (LogStore::open(directory).await.context(name)?, StateMachine::open(directory).await.context(name)?);
-        let (id, config) =
-            (log.member_id().await.context(name)?, Arc::new(raft_config().validate().map_err(unavailable)?));
+        let (id, config) = (log.member_id(), Arc::new(raft_config().validate().map_err(unavailable)?));
         let raft = Raft::new(id, config, Peers(settings.network.clone()), log, machine.clone()).await;
         let raft = raft.map_err(|cause| ErrorKind::Other.because(cause)).context(name)?;
         let (arriving, backups, changing_members) = <_>::default();
-        let plane = Arc::new(Self { raft, machine, settings, arriving, backups, changing_members });
+        let plane = Arc::new(Self {
+            proposer: Proposer::new(raft.clone()),
+            raft,
+            machine,
+            settings,
+            arriving,
+            backups,
+            changing_members,
+        });
         if plane.settings.founders.len() == 1 {
             plane.found_if_new().await?;
         }
@@ -106,21 +115,23 @@ impl ControlPlane {
         }
     }
 
+    // Each request gets a task, so the futures of the rarer ones are boxed to keep that small.
+
     /// Like [`Self::handle`], and serves watches too, whose answers hold memory.
     pub async fn answer(&self, envelope: wire::RequestEnvelope) -> Outcome {
         let Request::WatchValue(watch) = &envelope.request else { return self.handle(envelope).await.map(Answer::new) };
         match self.admit(&envelope).await? {
             Some(redirect) => Ok(Answer::new(redirect)),
-            None => self.watch(watch, &envelope).await,
+            None => Box::pin(self.watch(watch, &envelope)).await,
         }
     }
 
     pub async fn handle(&self, mut envelope: wire::RequestEnvelope) -> Result<Reply> {
         match envelope.request {
             Request::RaftCall(call) if envelope.outsider().is_none() => {
-                return self.answer_peer(*call).await.map(Into::into);
+                return Box::pin(self.answer_peer(*call)).await.map(Into::into);
             }
-            Request::GetMember(_) => return self.introduce().await.map(Into::into),
+            Request::GetMember(_) => return Box::pin(self.introduce()).await.map(Into::into),
             _ => {}
         }
         if let Some(redirect) = self.admit(&envelope).await? {
@@ -130,7 +141,7 @@ impl ControlPlane {
             envelope.origin.take().map_or_else(Origin::default, |it| Origin { node: NodeId(it.node), host: it.host });
         let mut reply = if is_logged(&envelope.request) {
             self.as_leader(|state, soft| prepare(&mut envelope.request, state, soft))?;
-            self.change(envelope).await?
+            self.proposer.change(envelope).await?
         } else {
             // A block that a deposed leader has named is as good as any, and its close is checked in the log.
             if !matches!(envelope.request, Request::AllocateBlock(_) | Request::Unwatch(_)) {
@@ -173,14 +184,14 @@ impl ControlPlane {
 
     /// After it, the state holds every change that was acknowledged before it.
     pub(crate) async fn confirm_lead(&self) -> Result<()> {
-        self.raft.ensure_linearizable(ReadPolicy::ReadIndex).await.map(drop).map_err(unavailable)
+        Box::pin(self.raft.ensure_linearizable(ReadPolicy::ReadIndex)).await.map(drop).map_err(unavailable)
     }
 
     async fn query(&self, envelope: wire::RequestEnvelope, origin: Origin) -> Result<Reply> {
         let (secret, now, principal) = (&self.settings.secret, Instant::now(), envelope.outsider().map(String::from));
         match &envelope.request {
-            Request::ChangeMember(change) => self.change_member((**change).clone()).await.map(Into::into),
-            Request::ReadBackup(read) => self.read_backup((**read).clone()).await.map(Into::into),
+            Request::ChangeMember(change) => Box::pin(self.change_member((**change).clone())).await.map(Into::into),
+            Request::ReadBackup(read) => Box::pin(self.read_backup((**read).clone())).await.map(Into::into),
             _ => self.as_leader(|state, soft| {
                 state.check_reader(&envelope)?;
                 Query { state, soft, secret, origin, principal: principal.as_deref(), now }.answer(envelope.request)
@@ -189,12 +200,7 @@ impl ControlPlane {
     }
 
     pub(crate) async fn propose(&self, request: impl Into<Request>) -> Result<Reply> {
-        self.change(wire::RequestEnvelope { request: request.into(), ..<_>::default() }).await
-    }
-
-    async fn change(&self, envelope: wire::RequestEnvelope) -> Result<Reply> {
-        let command = Command { request: wire::encode_request(&envelope).into(), unix_ms: wire::unix_ms() };
-        wire::decode_reply(&self.raft.client_write(command).await.map_err(unavailable)?.data)
+        self.proposer.change(wire::RequestEnvelope { request: request.into(), ..<_>::default() }).await
     }
 }
 

@@ -8,7 +8,7 @@ use futures::{Stream, TryStreamExt};
 use openraft::storage::{EntryResponder, RaftStateMachine};
 use openraft::type_config::alias::{LogIdOf, SnapshotOf, StoredMembershipOf};
 use openraft::{EntryPayload, RaftSnapshotBuilder, Snapshot, SnapshotMeta, StoredMembership};
-use serde_bytes::ByteBuf;
+use shardmill_base::limits::SECTOR_BYTES;
 use shardmill_base::{Context, Result};
 use std::fs::{self, File};
 use std::io;
@@ -20,7 +20,7 @@ use tokio::task::spawn_blocking;
 const SNAPSHOT_FILE: &str = "snapshot";
 const DRAFT_FILE: &str = "snapshot.new";
 /// A snapshot is due once the log since the last is this long, and as long as that one. So each costs a fixed share.
-const LOG_BYTES_MIN: u64 = 2 << 20;
+const LOG_BYTES_MIN: u64 = 8 << 20;
 
 /// Everything that a member knows.
 #[derive(Default)]
@@ -152,22 +152,25 @@ impl RaftStateMachine<Types> for StateMachine {
         while let Some((entry, responder)) = entries.try_next().await? {
             let known = &mut *self.lock();
             known.applied = Some(entry.log_id);
-            let mut reply = ByteBuf::new();
+            let mut replies = Vec::new();
             match entry.payload {
                 EntryPayload::Blank => {}
                 EntryPayload::Membership(members) => known.members = StoredMembership::new(known.applied, members),
                 EntryPayload::Normal(command) => {
-                    known.logged_bytes += command.request.len() as u64;
-                    let effects;
-                    (reply, effects) = known.state.apply(&command);
-                    known.soft.take_if(|soft| soft.reign != known.state.lineage.reign());
-                    if let Some(soft) = &mut known.soft {
-                        soft.follow(&known.state, effects);
+                    let bytes: usize = command.requests.iter().map(|request| request.len()).sum();
+                    known.logged_bytes += bytes.next_multiple_of(SECTOR_BYTES) as u64;
+                    for request in &command.requests {
+                        let (reply, effects) = known.state.apply(request, command.unix_ms);
+                        replies.push(reply);
+                        known.soft.take_if(|soft| soft.reign != known.state.lineage.reign());
+                        if let Some(soft) = &mut known.soft {
+                            soft.follow(&known.state, effects);
+                        }
                     }
                 }
             }
             if let Some(responder) = responder {
-                responder.send(reply);
+                responder.send(replies);
             }
         }
         Ok(())

@@ -1,10 +1,10 @@
 //! The control plane through its requests, and its stores through openraft's own suite.
 
-use crate::database::{Change, Database};
 use crate::log_store::LogStore;
-use crate::raft::{Types, encode};
+use crate::raft::{Command, Types};
 use crate::state_machine::{Knowledge, StateMachine};
 use crate::{ControlPlane, Settings};
+use openraft::EntryPayload;
 use openraft::testing::log::{StoreBuilder, Suite};
 use shardmill_base::{ErrorKind, Result};
 use shardmill_rpc::wire::{self, IsRequest, Request};
@@ -174,33 +174,70 @@ async fn a_restart_after_any_step_of_a_snapshot_keeps_files_and_reuses_no_block_
                 member.call(wire::MakeDirectory { path: "/still-serving".into() }).await.unwrap();
             }
         }
-        drop(member);
-        // Raft's tasks let go of the database a moment after it stops.
-        while redb::Database::open(directory.path().join(crate::DATABASE_FILE)).is_err() {
-            tokio::task::yield_now().await;
-        }
+        member.plane.raft.shutdown().await.unwrap();
     }
 }
 
 #[tokio::test]
-async fn a_log_of_a_later_version_is_refused_by_name() {
-    let directory = tempfile::tempdir().unwrap();
-    Database::open(Some(directory.path())).await.unwrap().change(Change::Set("format", encode(&9))).await.unwrap();
-    while redb::Database::open(directory.path().join(crate::DATABASE_FILE)).is_err() {
-        tokio::task::yield_now().await;
+async fn the_log_follows_a_model_through_truncations_purges_and_restarts_and_frees_its_space() {
+    use openraft::storage::{RaftLogReader, RaftLogStorage, RaftLogStorageExt};
+    let (directory, mut random) = (tempfile::tempdir().unwrap(), fastrand::Rng::with_seed(1));
+    let open = async || LogStore::open(Some(directory.path())).await;
+    let (mut log, mut model, mut first) = (open().await.unwrap(), Vec::new(), 0);
+    let (member, id) = (log.member_id(), |index| openraft::testing::log_id::<Types>(1, 1, index));
+    for step in 0..400 {
+        let end = first + model.len() as u64;
+        match random.u8(..12) {
+            0 => log = open().await.unwrap(),
+            1 => {
+                model.truncate(model.len().saturating_sub(random.usize(..5)));
+                log.truncate_after((first + model.len() as u64).checked_sub(1).map(id)).await.unwrap();
+            }
+            2 => {
+                let last = random.u64(first..end + 3);
+                model.drain(..model.len().min((last + 1 - first) as usize));
+                log.purge(id(last)).await.map(|()| first = last + 1).unwrap();
+            }
+            _ => {
+                let entry = |index| {
+                    let requests = vec![vec![0; [10, 200_000][index as usize % 2]].into()];
+                    openraft::Entry {
+                        log_id: id(index),
+                        payload: EntryPayload::Normal(Command { requests, unix_ms: step }),
+                    }
+                };
+                let new = end..end + random.u64(1..4);
+                model.extend(new.clone().map(|index| (index, step)));
+                log.blocking_append(new.map(entry).collect::<Vec<_>>()).await.unwrap();
+            }
+        }
+        let found = log.try_get_log_entries(..).await.unwrap().into_iter().map(|entry| match entry.payload {
+            EntryPayload::Normal(command) => (entry.log_id.index, command.unix_ms),
+            _ => unreachable!(),
+        });
+        assert_eq!((found.collect::<Vec<_>>(), log.member_id()), (model.clone(), member), "step {step}");
+        let last = (first + model.len() as u64).checked_sub(1).map(id);
+        assert_eq!(log.get_log_state().await.unwrap().last_log_id, last);
     }
-    assert!(LogStore::open(Some(directory.path())).await.err().unwrap().to_string().contains("format version 9"));
+    assert!(std::fs::read_dir(directory.path().join(crate::LOG_DIRECTORY)).unwrap().count() <= 3);
 }
 
-struct InMemory;
+struct Stores {
+    on_disk: bool,
+}
 
-impl StoreBuilder<Types, LogStore, StateMachine> for InMemory {
-    async fn build(&self) -> Result<((), LogStore, StateMachine), openraft::StorageError<Types>> {
-        Ok(((), LogStore::open(None).await.unwrap(), StateMachine::open(None).await.unwrap()))
+impl StoreBuilder<Types, LogStore, StateMachine, tempfile::TempDir> for Stores {
+    async fn build(&self) -> Result<(tempfile::TempDir, LogStore, StateMachine), openraft::StorageError<Types>> {
+        let directory = tempfile::tempdir().unwrap();
+        let path = self.on_disk.then(|| directory.path());
+        let (log, machine) = (LogStore::open(path).await.unwrap(), StateMachine::open(path).await.unwrap());
+        Ok((directory, log, machine))
     }
 }
 
 #[tokio::test]
 async fn the_stores_pass_openrafts_suite() {
-    Suite::test_all(InMemory).await.unwrap();
+    for on_disk in [false, true] {
+        Suite::test_all(Stores { on_disk }).await.unwrap();
+    }
 }

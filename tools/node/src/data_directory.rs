@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 use shardmill_base::{Context, Error, ErrorKind, NodeId, Result, check_version};
-use shardmill_control::DATABASE_FILE;
+use shardmill_control::LOG_DIRECTORY;
 use shardmill_rpc::{Secret, wire};
 use std::fs::{self, File};
 use std::io::{self, Write};
@@ -209,7 +209,7 @@ impl DataDirectories {
     /// Where the control member's log is, or else where one would go.
     pub fn control(&self) -> Result<PathBuf> {
         let candidates: Vec<_> = self.present().map(|directory| directory.disk.path.join("control")).collect();
-        match &candidates.iter().filter(|it| it.join(DATABASE_FILE).exists()).collect::<Vec<_>>()[..] {
+        match &candidates.iter().filter(|it| it.join(LOG_DIRECTORY).exists()).collect::<Vec<_>>()[..] {
             [] => Ok(candidates[0].clone()),
             [only] => Ok(only.to_path_buf()),
             [first, second, ..] => Err(ErrorKind::Conflict.because(format!(

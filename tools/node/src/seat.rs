@@ -2,7 +2,7 @@
 
 use crate::data_directory::DataDirectories;
 use shardmill_base::{Context, Error, ErrorKind, Result};
-use shardmill_control::{ControlPlane, DATABASE_FILE, Settings};
+use shardmill_control::{ControlPlane, LOG_DIRECTORY, Settings};
 use shardmill_rpc::wire::{self, Reply, Request};
 use shardmill_rpc::{Answer, Credential, Network, Outcome, Secret};
 use shardmill_session::{ClusterFile, Control};
@@ -41,7 +41,7 @@ impl Seat {
             }
         }
         let (directory, credential) = (directories.control()?, cluster.credential());
-        let has_log = directory.join(DATABASE_FILE).exists();
+        let has_log = directory.join(LOG_DIRECTORY).exists();
         let seat = Self::empty(Settings {
             directory: Some(directory),
             address: listed.clone().unwrap_or_else(|| address.to_string()),

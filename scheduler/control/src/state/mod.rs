@@ -11,7 +11,6 @@ pub use lineage::Lineage;
 pub use nodes::NodeRecord;
 
 use crate::jobs::Jobs;
-use crate::raft::Command;
 use replies::Replies;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -95,9 +94,9 @@ impl Catalog for State {
 
 impl State {
     /// Returns the encoded reply. A retried request changes nothing, and gets the first reply.
-    pub fn apply(&mut self, command: &Command) -> (ByteBuf, Effects) {
-        let (now, mut effects) = (command.unix_ms, Effects::default());
-        let reply = wire::decode_request(&command.request).and_then(|envelope| {
+    pub fn apply(&mut self, request: &[u8], now: u64) -> (ByteBuf, Effects) {
+        let mut effects = Effects::default();
+        let reply = wire::decode_request(request).and_then(|envelope| {
             let id = envelope.id;
             if let Some(reply) =
                 id.map(|id| self.replies.recall(id, envelope.answered_below, now)).transpose()?.flatten()
