@@ -19,14 +19,15 @@ fn disk_states(cluster: &Cluster) -> Vec<String> {
 
 #[test]
 fn a_dead_nodes_replicas_are_replaced_across_racks_and_are_surplus_when_it_returns() {
-    let options = "--shards 1 --memory 64MiB --dead-after 4s --rack r$((N / 2))";
+    let options = "--shards 1 --memory 64MiB --dead-after 4s --rack r$((N / 3))";
     let (mut cluster, bytes) = with_file(5, options, "--block-size 128KiB");
-    let spans_racks = |cluster: &Cluster| cluster.holders("/file").iter().all(|nodes| nodes[0] / 2 != nodes[2] / 2);
+    let spans_racks = |cluster: &Cluster| cluster.holders("/file").iter().all(|nodes| nodes[0] / 3 != nodes[2] / 3);
     assert!(spans_racks(&cluster));
     cluster.kill(3);
     eventually("the check misses it", || !cluster.succeeds("shardmill fs check"));
     cluster.wait_until_healed(3 * 32);
-    assert!(cluster.statuses()[3]["state"] == "dead" && spans_racks(&cluster));
+    eventually("it is dead", || cluster.statuses()[3]["state"] == "dead");
+    assert!(spans_racks(&cluster));
     cluster.start_stopped_nodes(options);
     cluster.wait_until_healed(3 * 32);
     assert!(spans_racks(&cluster));

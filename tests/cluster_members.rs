@@ -72,9 +72,9 @@ fn a_member_that_comes_back_wiped_does_not_vote_until_it_is_added_again() {
 #[test]
 fn members_are_added_from_a_snapshot_and_the_founder_is_removed() {
     let mut cluster = Cluster::start(3, NODE);
-    // Long names fill the log quickly, so that it is compacted before the others need it.
-    let deep = format!("/{}", "n".repeat(250)).repeat(2);
-    (0..2).for_each(|round| drop(cluster.run(&format!("shardmill fs mkdir $(seq -f {deep}/{round}-%g 2000)"))));
+    cluster.run("shardmill fs mkdir /before");
+    // Enough entries for the log to be compacted before the others need it.
+    cluster.run("shardmill bench coord --clients 1 --writes 3000 --watched 1");
     eventually("there is a snapshot", || cluster.path("node-0/control/snapshot").exists());
     cluster.run("cp cluster.toml stale.toml");
     (1..3).for_each(|node| drop(cluster.run(&format!("shardmill cluster member add {}", cluster.address(node)))));
@@ -84,7 +84,7 @@ fn members_are_added_from_a_snapshot_and_the_founder_is_removed() {
     cluster.run("shardmill fs mkdir /found-by-an-old-file --cluster stale.toml");
     (0..3).for_each(|node| cluster.kill(node));
     cluster.start_stopped_nodes(NODE);
-    assert_eq!(cluster.json("shardmill fs du")[0]["directories"], 4003);
+    assert_eq!(cluster.json("shardmill fs du")[0]["directories"], 2);
     eventually("two members are left", || roles(&cluster) == ["follower", "leader"]);
 }
 

@@ -132,6 +132,24 @@ fn a_partition_has_one_owner_at_a_time_while_servers_come_and_go() {
 }
 
 #[test]
+fn a_server_that_does_not_ask_or_is_slow_to_leave_holds_up_only_what_it_has_taken() {
+    let cluster = Cluster::start(1, Cluster::SMALL_NODE);
+    block_on(async {
+        let group = Control::connect(&cluster.cluster_file()).group("g")?;
+        group.create(4, Policy::Balanced).await?;
+        let mut old = group.candidate("old", "").join().await?;
+        let taken = old.assigned().await?;
+        let _new = group.candidate("new", "").join().await?;
+        view_where(&group, |owners| owners == ["old", "old", "new", "new"].map(Some)).await;
+        drop(old);
+        view_where(&group, |owners| owners == ["old", "new", "new", "new"].map(Some)).await;
+        drop(taken);
+        view_where(&group, |owners| owners == [Some("new"); 4]).await;
+        Ok(())
+    });
+}
+
+#[test]
 fn a_users_own_policy_decides_and_a_server_that_lost_its_session_joins_again() {
     let cluster = Cluster::start(1, Cluster::SMALL_NODE);
     block_on(async {

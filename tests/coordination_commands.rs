@@ -19,6 +19,7 @@ fn values_keep_their_bytes_and_versions_across_a_restart_and_a_restore() {
     cluster.run("shardmill coord rm -r /app");
     cluster.fails("shardmill coord get /app/config", 3, "no such value");
     assert_eq!(cluster.json("shardmill coord set /app/config again")["version"], 3);
+    cluster.fails("shardmill cluster restore backup", 4, "--force");
     cluster.run("shardmill cluster restore backup --force");
     cluster.kill(0);
     cluster.start_stopped_nodes(Cluster::SMALL_NODE);
@@ -71,7 +72,7 @@ fn a_groups_partitions_move_as_little_as_they_can_and_pass_on_from_a_paused_serv
     let (a, b) = (join("a", "", "aaaaaa"), join("b", "", "aaabbb"));
     let c = join("c", "--prefer 0", "caabbc");
     cluster.fails("shardmill group join g --as c", 4, "exists");
-    cluster.fails("shardmill group rm g", 4, "stop its holder");
+    cluster.fails("shardmill group rm g", 4, "it has servers");
     a.signal(Signal::STOP);
     eventually("the others have its partitions", || owners() == "cbcbbc");
     a.signal(Signal::CONT);
@@ -85,5 +86,7 @@ fn a_groups_partitions_move_as_little_as_they_can_and_pass_on_from_a_paused_serv
         member.signal(Signal::TERM);
         member.succeed();
     }
-    cluster.run("shardmill group rm g");
+    cluster.run("shardmill group create g/inner --partitions 1");
+    cluster.fails("shardmill group rm g", 4, "it has children");
+    ["g/inner", "g"].iter().for_each(|name| drop(cluster.run(&format!("shardmill group rm {name}"))));
 }

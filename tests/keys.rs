@@ -30,7 +30,7 @@ fn a_key_does_what_its_rights_allow_within_its_paths_and_no_more() {
     create(&cluster, "admin", "--allow admin");
     let allowed = [
         ("team", "fs put -r tree /team/tree"),
-        ("team", "fs sync tree /team/synced"),
+        ("team", "fs sync tree mill:/team/synced"),
         ("team", "fs cp /team/tree/small /team/copy"),
         ("team", "fs rm /team/copy"),
         ("team", "fs trash restore /team/copy"),
@@ -59,6 +59,7 @@ fn a_key_does_what_its_rights_allow_within_its_paths_and_no_more() {
         ("team", "coord set /team x --sequential", "reaches only"),
         ("team", "lease run nightly -- true", "reaches only"),
         ("team", "fs quota /team 9G", "--allow admin"),
+        ("team", "fs rm -r /team", "has a quota"),
         ("team", "fs trash empty", "--allow admin"),
         ("team", "key create mine", "--allow admin"),
         ("team", "cluster backup stolen", "--allow admin"),
@@ -104,7 +105,7 @@ fn knowing_a_blocks_id_or_anothers_grant_or_lease_gives_nothing() {
         }
         refusals.push(ours.call(wire::ReleaseLease { token: their_lease }).await.err());
         refusals.push(ours.call(wire::AllocateBlock { owner: their_lease, ..<_>::default() }).await.err());
-        refusals.push(ours.network().control(&cluster.address(1)).call(wire::EndJob { job: their_lease }).await.err());
+        refusals.push(ours.network().control(&cluster.address(0)).call(wire::EndJob { job: their_lease }).await.err());
 
         // A node forwards as the cluster, so it goes only where the control plane has said.
         let new = ours.call(wire::AllocateBlock { owner: lease, replicas: 1, ..<_>::default() }).await?;

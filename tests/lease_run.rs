@@ -25,26 +25,28 @@ fn one_command_runs_at_a_time_with_rising_fences_and_its_status_is_returned() {
     assert_eq!(cluster.start("shardmill lease run x -- sh -c 'exit 42'").finish(), (Some(42), String::new()));
     cluster.fails("shardmill lease run x -- no-such-program", 127, "cannot run no-such-program");
     cluster.fails("shardmill lease run x -- $SHARDMILL lease run x -- true", 2, "runs under it already");
-    let holder = cluster.start("shardmill lease run x -- sh -c 'trap \"exit 9\" TERM; touch ready; sleep 300 & wait'");
+    cluster.write("worker", "trap 'sleep 0.3; touch tidy; exit' TERM; touch ready; sleep 300 & wait");
+    let holder = cluster.start("shardmill lease run x -- sh -c 'trap \"exit 9\" TERM; sh worker & wait'");
     eventually("it runs", || cluster.path("ready").exists());
     cluster.fails("shardmill lease run x --no-wait -- true", 75, &format!("held by process {}", holder.0.id()));
     assert_eq!(cluster.json("shardmill lease list")[0]["name"], "x");
     cluster.fails("shardmill coord rm -r /leases", 4, "stands for a lease");
     holder.signal(Signal::TERM);
-    assert_eq!(holder.finish().0, Some(9));
+    assert_eq!((holder.finish().0, cluster.path("tidy").exists()), (Some(9), true));
     cluster.prints("shardmill coord ls /", b"/shardmill\n");
 }
 
 #[test]
 fn the_command_and_all_that_it_started_are_gone_before_the_next_holder_starts() {
     let (switchboard, cluster) = Switchboard::with_cluster(1);
-    for (round, fault) in ["kill", "pause", "part"].into_iter().enumerate() {
+    for (round, fault) in ["kill", "stop", "pause", "part"].into_iter().enumerate() {
         let holder = cluster.start(&format!("shardmill lease run x --ttl 3s -- {FAMILY}"));
         eventually("it runs", || cluster.lines("pids").len() > round);
         let pids = cluster.lines("pids").remove(round);
         assert!(pids.split(' ').all(is_running));
         match fault {
             "kill" => holder.signal(Signal::KILL),
+            "stop" => holder.signal(Signal::TERM),
             "pause" => holder.signal(Signal::STOP),
             _ => switchboard.isolate_client(&holder),
         }
@@ -52,7 +54,7 @@ fn the_command_and_all_that_it_started_are_gone_before_the_next_holder_starts() 
         cluster.prints(&format!("shardmill lease run x -- {survivors}"), b"");
         holder.signal(Signal::CONT);
         let (code, errors) = holder.finish();
-        assert!(fault == "kill" || code == Some(76) && errors.contains("was killed"), "{fault}: {code:?} {errors}");
+        assert!(round < 2 || code == Some(76) && errors.contains("was killed"), "{fault}: {code:?} {errors}");
         switchboard.heal();
     }
 }
@@ -102,5 +104,7 @@ fn a_schedule_runs_once_per_slot_and_goes_on_when_its_holder_dies() {
     assert_eq!(second.finish().0, Some(143));
     let runs = cluster.lines("runs");
     assert_eq!(BTreeSet::from_iter(runs.iter().map(|run| run.split_once(' ').unwrap().1)).len(), runs.len());
-    cluster.fails("shardmill lease run tick --every 1ms -- no-such-program", 127, "cannot run");
+    for _slot_is_still_due in 0..2 {
+        cluster.fails("shardmill lease run daily --every 24h -- no-such-program", 127, "cannot run");
+    }
 }

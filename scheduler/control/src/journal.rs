@@ -65,6 +65,16 @@ fn parse(bytes: &[u8], segment: u64, offset: u64) -> Option<(Header, &[u8])> {
         .then_some((header, body))
 }
 
+fn encode(segment: u64, offset: u64, previous_end: u64, body: &[u8]) -> Vec<u8> {
+    let [segment, offset, previous_end, body_bytes] = [segment, offset, previous_end, body.len() as u64].map(U64::new);
+    let header =
+        Header { magic: MAGIC, version: VERSION.into(), crc: 0.into(), segment, offset, previous_end, body_bytes };
+    let mut frame = [header.as_bytes(), body].concat();
+    let crc = crc32fast::hash(&frame[CHECKED_FROM..]).into();
+    frame[..size_of::<Header>()].copy_from_slice(Header { crc, ..header }.as_bytes());
+    frame
+}
+
 fn padded(body_bytes: usize) -> usize {
     (size_of::<Header>() + body_bytes).next_multiple_of(SECTOR_BYTES)
 }
@@ -95,9 +105,9 @@ impl Journal {
         segments.sort_unstable();
         let first_segment = segments.first().copied().unwrap_or(0);
         let mut journal = Self { directory, first_segment, last: None, length: 0, has_ballast: None };
-        for segment in segments {
+        for &segment in &segments {
             let path = journal.path(segment);
-            journal.replay(segment, &mut visit).context(|| path.display())?;
+            journal.replay(segment, segments.last() == Some(&segment), &mut visit).context(|| path.display())?;
         }
         // A process that was killed may have left frames that are not yet on the disk, and they count from now on.
         journal.last.iter().try_for_each(|last| last.file.sync_data())?;
@@ -109,7 +119,12 @@ impl Journal {
         self.directory.join(format!("{segment:08}"))
     }
 
-    fn replay(&mut self, segment: u64, visit: &mut impl FnMut(Place, &[u8], bool) -> Result<()>) -> Result<()> {
+    fn replay(
+        &mut self,
+        segment: u64,
+        is_last: bool,
+        visit: &mut impl FnMut(Place, &[u8], bool) -> Result<()>,
+    ) -> Result<()> {
         let (path, mut offset) = (self.path(segment), 0);
         let (bytes, file) = (fs::read(&path)?, Arc::new(File::options().read(true).write(true).open(&path)?));
         if let Some((header, _)) = Header::read_from_prefix(&bytes).ok().filter(|(header, _)| header.magic == MAGIC) {
@@ -117,6 +132,9 @@ impl Journal {
         }
         let frame_at = |offset: usize| parse(bytes.get(offset..)?, segment, offset as u64);
         while let Some((header, body)) = frame_at(offset) {
+            if body.is_empty() {
+                return if is_last { damaged("its next segment is missing") } else { Ok(()) };
+            }
             let previous = self.last.as_ref().filter(|last| last.segment + 1 >= segment);
             if previous.is_some_and(|previous| previous.end() != header.previous_end.get()) {
                 return damaged("the segment before this one has lost its end");
@@ -140,20 +158,7 @@ impl Journal {
             Some(last) if previous_end < SEGMENT_BYTES => (Some(last.file.clone()), last.segment, previous_end),
             last => (None, last.as_ref().map_or(0, |last| last.segment + 1), 0),
         };
-        let [version, crc] = [VERSION, 0].map(U32::new);
-        let numbers = [segment, offset, previous_end, body.len() as u64].map(U64::new);
-        let header = Header {
-            magic: MAGIC,
-            version,
-            crc,
-            segment: numbers[0],
-            offset: numbers[1],
-            previous_end: numbers[2],
-            body_bytes: numbers[3],
-        };
-        let (bytes, mut frame) = (padded(body.len()), [header.as_bytes(), body].concat());
-        let crc = U32::new(crc32fast::hash(&frame[CHECKED_FROM..]));
-        frame[..size_of::<Header>()].copy_from_slice(Header { crc, ..header }.as_bytes());
+        let (bytes, mut frame) = (padded(body.len()), encode(segment, offset, previous_end, body));
         let length = if file.is_some() { self.length } else { 0 };
         let grows = offset + bytes as u64 > length;
         frame.resize(bytes + if grows && self.trim_ballast() { GROWTH_BYTES } else { 0 }, 0);
@@ -170,7 +175,12 @@ impl Journal {
         let file = File::options().read(true).write(true).create(true).truncate(true).open(&draft)?;
         file.write_all_at(frame, 0).and_then(|()| file.sync_data())?;
         fs::rename(draft, self.path(segment))?;
-        File::open(&self.directory)?.sync_all().map(|()| Arc::new(file))
+        File::open(&self.directory)?.sync_all()?;
+        if let Some(last) = &self.last {
+            // A frame with no body says that the log goes on, so that the loss of its newest file is noticed.
+            let _ = last.file.write_all_at(&encode(last.segment, last.end(), last.end(), &[]), last.end());
+        }
+        Ok(Arc::new(file))
     }
 
     /// The files of the segments before `segment`, which it no longer needs.
@@ -231,5 +241,7 @@ mod tests {
             assert_eq!(bodies(directory.path()).err().map(|error| error.kind), Some(ErrorKind::Corrupt));
             file.write_all_at(&byte, position).unwrap();
         }
+        fs::remove_file(journal.path(2)).unwrap();
+        assert_eq!(bodies(directory.path()).err().map(|error| error.kind), Some(ErrorKind::Corrupt));
     }
 }

@@ -204,8 +204,13 @@ impl LogStore {
                     let until =
                         log.frames.get(later).map_or(u64::MAX, |(first, _)| *first).min(log.tail_start).min(end);
                     drop(log);
-                    let stored = (first..until).zip(decode::<Frame>(&place.read()?)?.entries);
-                    stored.filter(|(index, _)| *index >= next).map(|(_, entry)| entry).collect()
+                    let mut stored = decode::<Frame>(&place.read()?)?.entries;
+                    stored.truncate((until - first) as usize);
+                    if next - first >= stored.len() as u64 {
+                        next = until;
+                        continue;
+                    }
+                    stored.split_off((next - first) as usize)
                 }
                 None => {
                     next = next.max(log.tail_start);

@@ -4,9 +4,9 @@ use crate::raft::{Command, Types, unavailable};
 use crate::state_machine::StateMachine;
 use openraft::Raft;
 use serde_bytes::ByteBuf;
-use shardmill_base::Result;
+use shardmill_base::{Budget, Permit, Result};
 use shardmill_rpc::wire;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 use tokio::sync::{mpsc, oneshot};
 use tokio_util::task::AbortOnDropHandle;
 
@@ -18,22 +18,34 @@ const ENTRY_REQUESTS: usize = 256;
 const CROWD_MIN: usize = 24;
 const CROWD_DELAY: Duration = Duration::from_millis(1);
 
-type Proposal = (ByteBuf, oneshot::Sender<Result<ByteBuf>>);
+/// Without a majority nothing is committed, and callers who try again must not pile up.
+const QUEUE_BYTES: usize = 32 << 20;
+
+struct Proposal {
+    request: ByteBuf,
+    caller: oneshot::Sender<Result<ByteBuf>>,
+    deadline: Option<Instant>,
+    _memory: Permit,
+}
 
 pub struct Proposer {
     queue: mpsc::UnboundedSender<Proposal>,
+    memory: Budget,
     _task: AbortOnDropHandle<()>,
 }
 
-/// Waits for the first proposal, and briefly for the `expected` ones.
+/// Waits for the first proposal, and briefly for the `expected` ones. Drops those whose callers have given up.
 async fn gather(queue: &mut mpsc::UnboundedReceiver<Proposal>, expected: usize) -> Option<Vec<Proposal>> {
-    let (mut entry, mut bytes) = (Vec::new(), 0);
+    let first = queue.recv().await?;
+    let (mut entry, mut bytes, now) = (Vec::new(), 0, Instant::now());
     let mut add = |proposal: Proposal| {
-        bytes += proposal.0.len();
-        entry.push(proposal);
+        if proposal.deadline.is_none_or(|deadline| now < deadline) {
+            bytes += proposal.request.len();
+            entry.push(proposal);
+        }
         bytes < ENTRY_BYTES && entry.len() < ENTRY_REQUESTS
     };
-    let (mut has_room, mut due) = (add(queue.recv().await?), expected.saturating_sub(1));
+    let (mut has_room, mut due) = (add(first), expected.saturating_sub(1));
     let mut delay = std::pin::pin!(tokio::time::sleep(CROWD_DELAY));
     while has_room && (due > 0 || !queue.is_empty()) {
         tokio::select! {
@@ -48,7 +60,10 @@ async fn gather(queue: &mut mpsc::UnboundedReceiver<Proposal>, expected: usize) 
 async fn commit_all(raft: Raft<Types, StateMachine>, mut queue: mpsc::UnboundedReceiver<Proposal>) {
     let mut expected = 0;
     while let Some(entry) = gather(&mut queue, expected).await {
-        let (requests, callers): (_, Vec<_>) = entry.into_iter().unzip();
+        let (requests, callers): (_, Vec<_>) = entry.into_iter().map(|it| (it.request, it.caller)).unzip();
+        if callers.is_empty() {
+            continue;
+        }
         let applied = raft.client_write(Command { requests, unix_ms: wire::unix_ms() }).await;
         let crowd = callers.len() + queue.len();
         expected = if crowd >= CROWD_MIN { crowd - crowd / 10 } else { 0 };
@@ -62,13 +77,22 @@ async fn commit_all(raft: Raft<Types, StateMachine>, mut queue: mpsc::UnboundedR
 impl Proposer {
     pub fn new(raft: Raft<Types, StateMachine>) -> Self {
         let (queue, queued) = mpsc::unbounded_channel();
-        Self { queue, _task: AbortOnDropHandle::new(tokio::spawn(commit_all(raft, queued))) }
+        Self {
+            queue,
+            memory: Budget::new(QUEUE_BYTES),
+            _task: AbortOnDropHandle::new(tokio::spawn(commit_all(raft, queued))),
+        }
     }
 
     /// Returns once the change is committed and applied.
     pub async fn change(&self, envelope: wire::RequestEnvelope) -> Result<wire::Reply> {
         let (caller, reply) = oneshot::channel();
-        let _ = self.queue.send((wire::encode_request(&envelope).into(), caller));
+        let (request, wait) = (ByteBuf::from(wire::encode_request(&envelope)), envelope.deadline_ms);
+        drop(envelope);
+        let deadline = (wait > 0).then(|| Instant::now() + Duration::from_millis(wait.into()));
+        let _memory =
+            self.memory.try_reserve(request.len()).ok_or_else(|| unavailable("too many changes are waiting"))?;
+        let _ = self.queue.send(Proposal { request, caller, deadline, _memory });
         wire::decode_reply(&reply.await.map_err(unavailable)??)
     }
 }

@@ -12,7 +12,7 @@ use crate::state::{State, is_logged};
 use crate::state_machine::{Knowledge, StateMachine};
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Raft, ReadPolicy, ServerState, SnapshotPolicy};
-use shardmill_base::{Context, ErrorKind, NodeId, Result};
+use shardmill_base::{Context, ErrorKind, NodeId, Result, Token};
 use shardmill_namespace::placement::Origin;
 use shardmill_rpc::wire::{self, Reply, Request};
 use shardmill_rpc::{Answer, Network, Outcome, Secret};
@@ -206,9 +206,9 @@ impl ControlPlane {
 
 /// The part of a change that rests on soft state or on chance, which the log must not.
 fn prepare(request: &mut Request, state: &State, soft: &mut SoftState) -> Result<()> {
-    let parts = match request {
-        Request::CloseFile(close) => std::slice::from_mut(&mut *close.part),
-        Request::FinishJob(finish) => &mut finish.output[..],
+    let (owner, parts) = match request {
+        Request::CloseFile(close) => (close.lease, std::slice::from_mut(&mut *close.part)),
+        Request::FinishJob(finish) => (finish.job, &mut finish.output[..]),
         Request::Join(join) => {
             let refuse = |error: &shardmill_base::Error| {
                 soft.refusals.insert(join.node.address.clone(), (Instant::now(), error.message.clone()));
@@ -230,11 +230,13 @@ fn prepare(request: &mut Request, state: &State, soft: &mut SoftState) -> Result
             create.key.access_key = format!("MILL{:016X}", Secret::random_number());
             return Ok(());
         }
-        _ => &mut [],
+        _ => return Ok(()),
     };
     // Places are known before the file can be seen.
     for part in parts {
-        soft.written(&part.blocks, Instant::now());
+        if state.leases.is_held(Token(owner)) && part.blocks.iter().all(|block| block.name.owner == owner) {
+            soft.written(&part.blocks, Instant::now());
+        }
         part.blocks.iter_mut().for_each(|block| (block.places, block.grant) = <_>::default());
     }
     Ok(())

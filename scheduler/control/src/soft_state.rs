@@ -93,7 +93,11 @@ impl SoftState {
     pub fn tick(&mut self, state: &State, now: Instant) -> Vec<Token> {
         let gap = now - std::mem::replace(&mut self.latest_tick, now);
         if gap > SILENCE_MAX / 3 {
-            self.contacts.values_mut().for_each(|contact| contact.heard = now.min(contact.heard + gap));
+            for (node, contact) in &mut self.contacts {
+                if self.healer.sites()[node].presence != Presence::Dead {
+                    contact.heard = now.min(contact.heard + gap);
+                }
+            }
         }
         self.refusals.retain(|_, (when, _)| now - *when < SILENCE_MAX);
         self.refresh_all(state);

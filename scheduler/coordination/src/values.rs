@@ -275,9 +275,9 @@ impl Values {
     fn remove(&mut self, mut path: &str, undo: &mut Vec<Undo>) {
         loop {
             self.write(path, None, undo);
-            // Nothing sets a grant or a container, so the versions that they had matter to nobody.
+            // Nothing sets a grant, so the version that it had matters to nobody.
             let removed = undo.last().and_then(|Undo(_, row, _)| row.as_ref());
-            if let Some(row) = removed.filter(|row| !row.is_grant() && row.life != Life::Container) {
+            if let Some(row) = removed.filter(|row| !row.is_grant()) {
                 self.totals.highest_deleted_version = self.totals.highest_deleted_version.max(row.version);
             }
             path = parent(path);

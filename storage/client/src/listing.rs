@@ -86,8 +86,13 @@ impl Client {
     /// One name at a time, so that only directories on the way are listed.
     async fn expand(&self, pattern: &str, with_blocks: bool) -> Result<Vec<Entry>> {
         let stat = async |path: String| self.control.call(wire::Stat { path, with_blocks }).await;
-        let mut matches = vec![stat("/".into()).await?];
-        for part in pattern.split('/').filter(|part| !part.is_empty()) {
+        // A key may not reach the directories above the first wildcard.
+        let plain = pattern.find(['*', '?', '[']).map_or(pattern.len(), |at| pattern[..at].rfind('/').unwrap_or(0));
+        let mut matches = match stat(format!("/{}", &pattern[..plain])).await {
+            Err(error) if error.kind == ErrorKind::NotFound => Vec::new(),
+            found => vec![found?],
+        };
+        for part in pattern[plain..].split('/').filter(|part| !part.is_empty()) {
             if part == "**" {
                 for parent in matches.clone().iter().filter(|entry| entry.is_directory) {
                     let is_shown = |entry: &Entry| entry.is_directory && !entry.name().starts_with('.');

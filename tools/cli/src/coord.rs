@@ -2,8 +2,8 @@
 
 use crate::table::printable;
 use serde_json::json;
-use shardmill_base::limits::VALUE_BYTES_MAX;
-use shardmill_base::{ErrorKind, Result};
+use shardmill_base::limits::{RESERVED_VALUES, VALUE_BYTES_MAX};
+use shardmill_base::{ErrorKind, Result, TreePath};
 use shardmill_sdk::terminal::Terminal;
 use shardmill_session::{Change, Control, Value};
 use std::collections::BTreeMap;
@@ -82,7 +82,7 @@ fn print(value: &Value, terminal: &Terminal) -> Result<()> {
 }
 
 async fn watch(control: &Control, path: String, children: bool, terminal: &Terminal) -> Result<()> {
-    let path = shardmill_base::TreePath::parse(&path)?.to_string();
+    let path = TreePath::parse(&path)?.to_string();
     let mut watch = if children { control.watch_children(&path) } else { control.watch(&path) };
     let (mut shown, absent) = (BTreeMap::new(), |path: &str| Value { path: path.into(), ..Value::default() });
     loop {
@@ -101,6 +101,11 @@ async fn watch(control: &Control, path: String, children: bool, terminal: &Termi
 
 pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
     let control = &terminal.client()?.control().clone();
+    if let Command::Set { path, .. } | Command::Rm { path, .. } = &command
+        && TreePath::parse(path)?.is_within(&TreePath::parse(RESERVED_VALUES)?)
+    {
+        return Err(ErrorKind::Denied.because(format!("{RESERVED_VALUES} is the cluster's own")));
+    }
     match command {
         Command::Set { path, value, if_version, sequential } => {
             let change =

@@ -1,11 +1,11 @@
 //! `shardmill group`.
 
 use crate::lease::Term;
-use crate::table::{align, printable};
+use crate::table::align;
 use futures::stream::FuturesUnordered;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::json;
-use shardmill_base::{Context, Result};
+use shardmill_base::Result;
 use shardmill_sdk::terminal::{Terminal, stop_signal};
 use shardmill_session::{GroupView, Partition, Policy};
 use std::collections::BTreeMap;
@@ -127,9 +127,7 @@ pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
             assign.into_iter().for_each(|(member, share)| shares.entry(member).or_default().extend(share));
             let policy = if shares.is_empty() { Policy::Balanced } else { Policy::Static(shares) };
             let group = group(&name)?;
-            let made =
-                if force { group.configure(partitions, policy).await } else { group.create(partitions, policy).await };
-            made.context(|| format!("cannot create the group {}", printable(&name)))
+            if force { group.configure(partitions, policy).await } else { group.create(partitions, policy).await }
         }
         Command::Show { name, watch: false } => {
             let (json, lines) = describe(&name, &group(&name)?.view().await?);

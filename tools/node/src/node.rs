@@ -190,6 +190,7 @@ impl Node {
         let router = Arc::new(Router {
             seat: seat.clone(),
             secret,
+            gate: gate.clone(),
             control: control.clone(),
             scheduler: scheduler.clone(),
             shards: shards.clone(),
@@ -262,6 +263,7 @@ impl Drop for Node {
 }
 
 struct Router {
+    gate: Gate,
     secret: Secret,
     seat: Arc<Seat>,
     control: Control,
@@ -277,6 +279,8 @@ impl Router {
                 Ok(Answer::new(wire::Usage { cpu_micros: shardmill_shard::cpu_time().as_micros() as u64 }))
             }
             Request::WatchJob(watch) => {
+                let refusal = envelope.outsider().and_then(|principal| self.gate.refusal(principal));
+                refusal.filter(|error| error.kind == ErrorKind::Denied).map_or(Ok(()), Err)?;
                 let job = wire::BlockName { owner: watch.job, serial: 0 };
                 envelope.check_holder().and(self.secret.check(envelope.grant.as_deref(), Access::Shuffle, job))?;
                 self.scheduler.handle(envelope.request).await.map(Answer::new)

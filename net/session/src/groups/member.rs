@@ -2,11 +2,12 @@
 
 use super::view::{Entry, SERVER};
 use super::{Assignment, Group, GroupView, Server};
-use crate::{Change, Control, Hold, Lease, Value};
+use crate::{Change, Control, Hold, Lease};
 use shardmill_base::limits::CHANGES_MAX;
-use shardmill_base::{Context, ErrorKind, Result, Token};
-use std::{collections::BTreeMap, sync::Arc};
-use tokio::sync::{mpsc, watch};
+use shardmill_base::{Error, ErrorKind, Result, Token};
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Mutex};
+use tokio::sync::{Notify, SetOnce, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 type CustomPolicy = Box<dyn FnMut(&[Server], &Assignment) -> Assignment + Send + Sync>;
@@ -18,9 +19,9 @@ pub struct Candidate {
     policy: Option<CustomPolicy>,
 }
 
-/// A server in a group. It joins again if its session is lost. It leaves once it and its partitions are dropped.
+/// A server in a group. It joins again if its session is lost. Dropping it leaves, and revokes its partitions.
 pub struct Member {
-    partitions: mpsc::UnboundedReceiver<Result<Partition>>,
+    inbox: Arc<Inbox>,
     _driver: AbortOnDropHandle<()>,
 }
 
@@ -36,11 +37,26 @@ pub struct Partition {
     _membership: Arc<Lease>,
 }
 
+/// The partitions that the application has yet to ask for.
+#[derive(Default)]
+struct Inbox {
+    partitions: Mutex<VecDeque<Partition>>,
+    filled: Notify,
+    failure: SetOnce<Error>,
+}
+
+impl Inbox {
+    /// A server that is not asking must not keep them from their next owners.
+    fn prune(&self) {
+        self.partitions.lock().unwrap().retain(|partition| !partition.is_revoked());
+    }
+}
+
 /// One stay in the group.
 struct Stay {
-    /// The server's grant is under it.
+    /// The grants of the server and of its partitions are under it, so it lasts as long as the last of them.
     lease: Arc<Lease>,
-    entry: Value,
+    entry: Lease,
     hold: Hold,
 }
 
@@ -67,16 +83,19 @@ impl Candidate {
 
     /// A `Conflict` if a server of that name is there, as one that has died is until its session expires.
     pub async fn join(self) -> Result<Member> {
-        if self.server.name.is_empty() || self.server.name.contains('/') {
-            return Err(ErrorKind::Invalid.because("a server's name must not be empty, or hold a /"));
+        super::check_server_name(&self.server.name)?;
+        let last = self.group.view().await?.owners.len() - 1;
+        if let Some(partition) = self.server.prefers.iter().find(|&&partition| partition as usize > last) {
+            return Err(ErrorKind::Invalid.because(format!("partition {partition} is not from 0 to {last}")));
         }
-        let (stay, (sender, partitions)) = (self.enter().await?, mpsc::unbounded_channel());
-        let runtime = self.group.control.runtime().clone();
+        let (stay, inbox, runtime) =
+            (self.enter().await?, Arc::<Inbox>::default(), self.group.control.runtime().clone());
+        let delivery = inbox.clone();
         let driver = runtime.spawn(async move {
-            let Err(error) = self.take_part(stay, &sender).await;
-            let _ = sender.send(Err(error));
+            let Err(error) = self.take_part(stay, &delivery).await;
+            let _ = delivery.failure.set(error);
         });
-        Ok(Member { partitions, _driver: AbortOnDropHandle::new(driver) })
+        Ok(Member { inbox, _driver: AbortOnDropHandle::new(driver) })
     }
 
     fn entry_path(&self) -> String {
@@ -84,23 +103,25 @@ impl Candidate {
     }
 
     async fn enter(&self) -> Result<Stay> {
-        let (control, name) = (&self.group.control, &self.server.name);
-        self.group.view().await?;
-        let lease = control.lease().await?;
+        let (control, lease) = (&self.group.control, self.group.control.lease().await?);
         let entry = Entry { server: self.server.clone(), has_policy: self.policy.is_some() };
         let entry = Change::set_json(self.entry_path(), &entry)?.granted_under(lease.token());
-        let entry = control.change(entry).await.context(|| format!("cannot join as {name}"))?;
+        let entry = control.change(entry).await.map_err(|error| match error.kind {
+            ErrorKind::Conflict => ErrorKind::Conflict.because(format!(
+                "{}: a server named {} exists; one that has died keeps its name until its session expires",
+                self.group.path, self.server.name
+            )),
+            _ => error,
+        })?;
+        let entry = control.adopt(lease.session.clone(), Token(entry.owner));
         Ok(Stay { hold: lease.session.hold(control).await?, lease: Arc::new(lease), entry })
     }
 
-    async fn take_part(
-        mut self,
-        mut stay: Stay,
-        sender: &mpsc::UnboundedSender<Result<Partition>>,
-    ) -> Result<std::convert::Infallible> {
+    async fn take_part(mut self, mut stay: Stay, inbox: &Inbox) -> Result<std::convert::Infallible> {
         let control = self.group.control.clone();
         loop {
-            let Err(error) = stay.hold.during(self.serve(&stay, sender)).await.flatten();
+            let Err(error) = stay.hold.during(self.serve(&stay, inbox)).await.flatten();
+            inbox.prune();
             if stay.hold.is_held() && !control.can_outlast(Some(&stay.lease.session), &error).await {
                 return Err(error);
             }
@@ -121,12 +142,8 @@ impl Candidate {
     }
 
     /// A claim whose outcome is unknown ends the stay, which releases whatever it took.
-    async fn serve(
-        &mut self,
-        stay: &Stay,
-        sender: &mpsc::UnboundedSender<Result<Partition>>,
-    ) -> Result<std::convert::Infallible> {
-        let (control, me) = (self.group.control.fenced_by(Token(stay.entry.owner)), Token(stay.entry.owner));
+    async fn serve(&mut self, stay: &Stay, inbox: &Inbox) -> Result<std::convert::Infallible> {
+        let (control, me) = (self.group.control.fenced_by(stay.entry.token()), stay.entry.token());
         // A conflict means that the view is old, and so that another is coming.
         let attempt = async |changes: Vec<Change>| match control.change_all(changes).await {
             Err(error) if error.kind == ErrorKind::Conflict => Ok(Vec::new()),
@@ -144,19 +161,24 @@ impl Candidate {
             held.retain(|index, wanted: &mut watch::Sender<()>| {
                 !wanted.is_closed() && share.binary_search(index).is_ok()
             });
+            inbox.prune();
             let is_free = |index: &u32| view.owners.get(*index as usize) == Some(&None) && !held.contains_key(index);
             for batch in share.iter().copied().filter(is_free).collect::<Vec<_>>().chunks(CHANGES_MAX - 1) {
-                for (&index, grant) in batch.iter().zip(attempt(view.claim(&stay.entry, batch)).await?.iter().skip(1)) {
+                for (&index, grant) in batch
+                    .iter()
+                    .zip(attempt(view.claim(&self.server, stay.lease.token(), batch)?).await?.iter().skip(1))
+                {
                     let (generation, (kept, wanted)) = (Token(grant.owner), watch::channel(()));
                     held.insert(index, kept);
-                    let _ = sender.send(Ok(Partition {
+                    inbox.partitions.lock().unwrap().push_back(Partition {
                         index,
                         control: self.group.control.fenced_by(generation),
                         hold: stay.hold.clone(),
                         lease: control.adopt(stay.lease.session.clone(), generation),
                         wanted,
                         _membership: stay.lease.clone(),
-                    }));
+                    });
+                    inbox.filled.notify_one();
                 }
             }
         }
@@ -167,10 +189,13 @@ impl Member {
     /// The next partition that this server is given. After an error it is given no more.
     pub async fn assigned(&mut self) -> Result<Partition> {
         loop {
-            match self.partitions.recv().await.unwrap_or_else(|| Err(ErrorKind::Cancelled.because("it left the group")))
-            {
-                Ok(partition) if partition.is_revoked() => {}
-                partition => return partition,
+            self.inbox.prune();
+            if let Some(partition) = self.inbox.partitions.lock().unwrap().pop_front() {
+                return Ok(partition);
+            }
+            tokio::select! {
+                () = self.inbox.filled.notified() => {}
+                error = self.inbox.failure.wait() => return Err(error.clone()),
             }
         }
     }

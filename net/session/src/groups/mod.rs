@@ -10,7 +10,7 @@ pub use view::{GroupView, Owner};
 
 use crate::{Change, Control};
 use futures::{Stream, StreamExt};
-use shardmill_base::Result;
+use shardmill_base::{ErrorKind, Result};
 use view::Settings;
 
 const GROUPS: &str = "/groups";
@@ -20,6 +20,13 @@ const GROUPS: &str = "/groups";
 pub struct Group {
     control: Control,
     path: String,
+}
+
+fn check_server_name(name: &str) -> Result<()> {
+    match name.is_empty() || name.contains('/') {
+        true => Err(ErrorKind::Invalid.because(format!("{name:?}: a server's name must not be empty, or hold a /"))),
+        false => Ok(()),
+    }
 }
 
 impl Control {
@@ -34,25 +41,52 @@ impl Group {
         &self.path
     }
 
-    fn settings(&self, partitions: u32, policy: Policy) -> Result<Change> {
-        let settings = Settings { partitions, policy };
-        settings.check().and_then(|()| Change::set_json(&self.path, &settings))
+    async fn write_settings(&self, settings: Settings, may_exist: bool) -> Result<()> {
+        settings.check()?;
+        loop {
+            // A value with no data is only the parent of others.
+            let found = self.control.get(&self.path).await?.unwrap_or_default();
+            let cause = match (found.data.is_empty(), found.json::<Settings>()) {
+                (false, Err(_)) => "another kind of value is there; choose another name",
+                (false, Ok(_)) if !may_exist => "the group exists; --force changes its settings",
+                _ => {
+                    match self.control.change(Change::set_json(&self.path, &settings)?.if_version(found.version)).await
+                    {
+                        Err(error) if error.kind == ErrorKind::Conflict => {
+                            let now = self.control.get(&self.path).await?.unwrap_or_default();
+                            if now.version == found.version { return Err(error) } else { continue }
+                        }
+                        written => return written.map(drop),
+                    }
+                }
+            };
+            return Err(ErrorKind::Conflict.because(format!("{}: {cause}", self.path)));
+        }
     }
 
     /// A `Conflict` if it exists.
     pub async fn create(&self, partitions: u32, policy: Policy) -> Result<()> {
-        self.control.change(self.settings(partitions, policy)?.if_version(0)).await.map(drop)
+        self.write_settings(Settings { partitions, policy }, false).await
     }
 
     /// Creates it, or changes its settings while its servers go on.
     pub async fn configure(&self, partitions: u32, policy: Policy) -> Result<()> {
-        self.control.change(self.settings(partitions, policy)?).await.map(drop)
+        self.write_settings(Settings { partitions, policy }, true).await
     }
 
-    /// A `Conflict` while it has servers.
+    /// A `Conflict` while it has servers, or other values below it.
     pub async fn remove(&self) -> Result<()> {
-        self.view().await?;
-        self.control.delete_tree(&self.path).await
+        if let Some(Server { name, .. }) = self.view().await?.servers.first() {
+            return Err(
+                ErrorKind::Conflict.because(format!("{}: it has servers, such as {name}; stop them first", self.path))
+            );
+        }
+        // Setting the plan first makes sure that there is one to delete.
+        let plan = format!("{}/{}", self.path, view::PLAN);
+        self.control
+            .change_all([Change::set(&plan, []), Change::delete(plan), Change::delete(&self.path)])
+            .await
+            .map(drop)
     }
 
     pub async fn view(&self) -> Result<GroupView> {

@@ -5,10 +5,10 @@
 //! | The group's path | Its [`Settings`] |
 //! | `server-NAME` | A grant under the server's session |
 //! | `plan` | Who should own what. One server writes it |
-//! | `owner-N` | A grant under the owner's own, so nobody else can have one until that ends |
+//! | `owner-N` | A grant that names the owner, so nobody else can have one until that ends |
 
 use super::{Assignment, Policy, Server};
-use crate::{Change, Value, View};
+use crate::{Change, View};
 use serde::{Deserialize, Serialize};
 use shardmill_base::limits::GROUP_PARTITIONS_MAX;
 use shardmill_base::{ErrorKind, Result, Token};
@@ -16,7 +16,7 @@ use std::collections::{BTreeMap, HashMap};
 
 pub(super) const SERVER: &str = "server-";
 const OWNER: &str = "owner-";
-const PLAN: &str = "plan";
+pub(super) const PLAN: &str = "plan";
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 pub(super) struct Settings {
@@ -38,12 +38,13 @@ struct Plan {
     shares: BTreeMap<u64, Vec<u32>>,
 }
 
-/// The server that has a partition.
-#[derive(Clone, Debug, PartialEq)]
+/// The server that has a partition. It may have left the group, and be finishing.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 pub struct Owner {
     pub name: String,
     pub address: String,
     /// It rises with each new owner, and is the fencing token of the partition.
+    #[serde(skip)]
     pub generation: Token,
 }
 
@@ -71,6 +72,7 @@ impl Settings {
         let (Policy::Static(shares), mut seen) = (&self.policy, std::collections::HashSet::new()) else {
             return Ok(());
         };
+        shares.keys().try_for_each(|name| super::check_server_name(name))?;
         shares.values().flatten().find(|&&it| it >= self.partitions || !seen.insert(it)).map_or(Ok(()), |partition| {
             let last = self.partitions - 1;
             Err(ErrorKind::Invalid.because(format!("partition {partition} is given twice, or is not from 0 to {last}")))
@@ -86,12 +88,11 @@ impl GroupView {
         let grants = |prefix| children.iter().filter(move |it| it.is_grant && it.name().starts_with(prefix));
         let mut entries = grants(SERVER).map(|it| Ok((it.owner, it.json()?))).collect::<Result<Vec<(_, Entry)>>>()?;
         entries.sort_by_key(|(token, _)| *token);
-        let by_name: HashMap<_, _> = entries.iter().map(|(_, it)| (it.server.name.as_bytes(), &it.server)).collect();
         let mut owners = vec![None; partitions as usize];
         for grant in grants(OWNER) {
             let owner = grant.name()[OWNER.len()..].parse().ok().and_then(|index: usize| owners.get_mut(index));
-            if let (Some(owner), Some(Server { name, address, .. })) = (owner, by_name.get(&grant.data[..])) {
-                *owner = Some(Owner { name: name.clone(), address: address.clone(), generation: Token(grant.owner) });
+            if let Some(owner) = owner {
+                *owner = Some(Owner { generation: Token(grant.owner), ..grant.json()? });
             }
         }
         let plan = children.iter().find(|child| child.name() == PLAN);
@@ -126,7 +127,8 @@ impl GroupView {
             return Ok(None);
         }
         let index: HashMap<_, _> = self.servers.iter().enumerate().map(|(index, it)| (&it.name, index)).collect();
-        let mut present: Assignment = self.owners.iter().map(|owner| Some(index[&owner.as_ref()?.name])).collect();
+        let mut present: Assignment =
+            self.owners.iter().map(|owner| index.get(&owner.as_ref()?.name).copied()).collect();
         // One that is on its way to a server costs no move if it goes on there.
         for (server, (token, _)) in self.tokens.iter().enumerate() {
             for &partition in self.plan.shares.get(token).into_iter().flatten() {
@@ -158,10 +160,10 @@ impl GroupView {
     }
 
     /// Takes partitions that have no owner, unless the plan has changed. The values follow that of the check.
-    pub(super) fn claim(&self, me: &Value, partitions: &[u32]) -> Vec<Change> {
-        let (name, server) = (&me.name()[SERVER.len()..], Token(me.owner));
-        let claim = |partition| Change::set(format!("{}/{OWNER}{partition}", self.path), name).granted_under(server);
+    pub(super) fn claim(&self, me: &Server, lease: Token, partitions: &[u32]) -> Result<Vec<Change>> {
+        let owner = Owner { name: me.name.clone(), address: me.address.clone(), generation: Token::default() };
+        let claim = |it| Ok(Change::set_json(format!("{}/{OWNER}{it}", self.path), &owner)?.granted_under(lease));
         let check = Change::check(self.plan_path()).if_version(self.plan_version);
-        [check].into_iter().chain(partitions.iter().map(claim)).collect()
+        [Ok(check)].into_iter().chain(partitions.iter().map(claim)).collect()
     }
 }

@@ -13,10 +13,11 @@ use crate::{Control, Hold, Lock};
 use schedule::Progress;
 use shardmill_base::{Error, ErrorKind, Result, Token};
 use shardmill_rpc::wire::unix_ms;
-use std::time::{Duration, SystemTime, UNIX_EPOCH};
+use std::time::{Duration, Instant, SystemTime, UNIX_EPOCH};
 
 /// The wall clock may be set while a task waits.
 const SLEEP_MAX: Duration = Duration::from_secs(1);
+const STALL: Duration = Duration::from_millis(500);
 
 /// One participant's part in a task.
 pub struct LeasedTask {
@@ -34,6 +35,7 @@ pub struct Run {
     token: Token,
     hold: Hold,
     slot_unix_ms: u64,
+    earlier: Progress,
 }
 
 impl Control {
@@ -63,6 +65,11 @@ impl Run {
         &self.hold
     }
 
+    /// Leaves this slot due, for work that could not even begin.
+    pub async fn give_back(&self) -> Result<()> {
+        self.control.set_json(&self.path, &self.earlier).await.map(drop)
+    }
+
     /// Makes the next run start at `time` instead of by the schedule, wherever the task is then.
     pub async fn start_next_at(&self, time: SystemTime) -> Result<()> {
         let unix_ms = time.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis().try_into().unwrap_or(u64::MAX));
@@ -84,10 +91,13 @@ impl LeasedTask {
     pub async fn run<F: Future<Output = ()>>(mut self, mut work: impl FnMut(Run) -> F) -> Error {
         let (first, this) = (self.lock.take(), &self);
         let take_turns = async {
-            let mut first = first;
+            let (mut first, mut handovers) = (first, Vec::new());
             loop {
                 let lock = if let Some(lock) = first.take() { lock } else { this.control.lock(&this.path).await? };
-                let Err(error) = lock.hold().during(this.serve(&lock, &mut work)).await.flatten() else { continue };
+                let Err(error) = lock.hold().during(this.serve(&lock, &mut handovers, &mut work)).await.flatten()
+                else {
+                    continue;
+                };
                 if lock.hold().is_held() && !this.control.can_outlast(Some(&lock.lease.session), &error).await {
                     return Err(error);
                 }
@@ -125,13 +135,22 @@ impl LeasedTask {
     }
 
     /// Returns when the task should pass to a participant that has fewer.
-    async fn serve<F: Future<Output = ()>>(&self, lock: &Lock, work: &mut impl FnMut(Run) -> F) -> Result<()> {
+    async fn serve<F: Future<Output = ()>>(
+        &self,
+        lock: &Lock,
+        handovers: &mut Vec<Instant>,
+        work: &mut impl FnMut(Run) -> F,
+    ) -> Result<()> {
         let (control, me, mut queues) =
             (lock.control(), lock.lease.session.token.0, self.control.shared.task_queues.subscribe());
+        let mut has_skipped = false;
         loop {
             let progress = self.progress(control).await?;
             let slot_unix_ms = loop {
-                if spread::surplus(&queues.borrow_and_update(), me) == Some(&self.path) {
+                handovers.retain(|when| when.elapsed() < spread::HANDOVER_PERIOD);
+                let is_surplus = spread::surplus(&queues.borrow_and_update(), me) == Some(&self.path);
+                if is_surplus && handovers.len() < spread::HANDOVERS_MAX {
+                    handovers.push(Instant::now());
                     return Ok(());
                 }
                 let now = unix_ms();
@@ -144,10 +163,17 @@ impl LeasedTask {
                     }
                 }
             };
+            let (earlier, began) = (progress, Instant::now());
             let progress = Progress { last_slot_unix_ms: Some(slot_unix_ms), next_start_unix_ms: None };
             control.set_json(&self.path, &progress).await?;
+            // If the cluster was away meanwhile, this is one more missed slot.
+            let is_next_due = || self.schedule.next_slot(progress, unix_ms()).is_some_and(|next| next <= unix_ms());
+            if began.elapsed() > STALL && is_next_due() && !std::mem::replace(&mut has_skipped, true) {
+                continue;
+            }
+            has_skipped = false;
             let (path, token, hold) = (self.path.clone(), lock.token(), lock.hold().clone());
-            work(Run { control: control.clone(), path, token, hold, slot_unix_ms }).await;
+            work(Run { control: control.clone(), path, token, hold, slot_unix_ms, earlier }).await;
         }
     }
 }

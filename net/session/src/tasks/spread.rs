@@ -1,6 +1,11 @@
 //! Evens tasks out among their participants, each of which decides alone.
 
-use std::collections::BTreeMap;
+use std::{collections::BTreeMap, time::Duration};
+
+/// Among participants with different sets of tasks, handovers can go round in a circle. So each passes a task on only
+/// this often in [`HANDOVER_PERIOD`], which is enough to even out equals.
+pub(super) const HANDOVERS_MAX: usize = 4;
+pub(super) const HANDOVER_PERIOD: Duration = Duration::from_mins(1);
 
 /// The sessions that contend for each of one participant's tasks. The first holds it.
 pub(crate) type Queues = BTreeMap<String, Vec<u64>>;
@@ -29,29 +34,28 @@ mod tests {
     use super::*;
 
     #[test]
-    fn handing_over_ends_and_leaves_tasks_even_among_equals() {
+    fn handing_over_leaves_tasks_even_among_equals_and_is_not_cut_short() {
         for seed in 0..2000 {
-            let mut random = fastrand::Rng::with_seed(seed);
-            let (participants, are_equals) = (random.u64(1..7), seed % 2 == 0);
-            let mut queues = Queues::new();
+            let (mut random, mut queues, mut handovers) =
+                (fastrand::Rng::with_seed(seed), Queues::new(), BTreeMap::new());
+            let participants = random.u64(1..7);
             for task in 0..random.usize(1..25) {
-                let mut queue: Vec<_> = (0..participants).filter(|_| are_equals || random.bool()).collect();
-                if seed % 4 < 2 {
-                    random.shuffle(&mut queue);
+                let queue = queues.entry(task.to_string()).or_insert((0..participants).collect());
+                if seed % 2 == 0 {
+                    random.shuffle(queue);
                 }
-                queues.insert(task.to_string(), queue);
             }
-            for handovers in 0.. {
-                assert!(handovers < 1000, "seed {seed} never settles");
-                let yields = (0..participants).filter_map(|me| {
-                    let own = queues.clone().into_iter().filter(|(_, queue)| queue.contains(&me)).collect();
-                    surplus(&own, me).map(String::from)
-                });
-                let Some(task) = random.choice(yields.collect::<Vec<_>>()) else { break };
+            while let Some((me, task)) = random
+                .choice(Vec::from_iter((0..participants).filter_map(|me| Some((me, surplus(&queues, me)?.to_owned())))))
+            {
                 queues.get_mut(&task).unwrap().rotate_left(1);
+                assert!(
+                    *handovers.entry((me, task)).and_modify(|it| *it += 1).or_insert(1) <= HANDOVERS_MAX,
+                    "seed {seed}"
+                );
             }
-            let loads = (0..participants).map(|it| queues.values().filter(|queue| queue.first() == Some(&it)).count());
-            assert!(!are_equals || loads.clone().max().unwrap() - loads.min().unwrap() <= 1, "seed {seed}");
+            let loads = (0..participants).map(|it| queues.values().filter(|queue| queue[0] == it).count());
+            assert!(loads.clone().max().unwrap() - loads.min().unwrap() <= 1, "seed {seed}");
         }
     }
 }

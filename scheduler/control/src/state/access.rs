@@ -2,8 +2,9 @@
 
 use super::State;
 use shardmill_base::limits::RESERVED_VALUES;
-use shardmill_base::{BlockId, ErrorKind, Result, Token, TreePath};
+use shardmill_base::{BlockId, Context, ErrorKind, Result, Token, TreePath};
 use shardmill_coordination::Key;
+use shardmill_namespace::Inode;
 use shardmill_rpc::wire::{self, Access, ChangeKind, Request, Right};
 use shardmill_rpc::{Credential, Secret};
 
@@ -74,6 +75,13 @@ impl State {
             _ => Ok(()),
         };
         let writes = |path: &str| key.check_path(WRITE, path);
+        // A directory that was made again would have no quota.
+        let takes_away = |path: &str| match writes(path).and(TreePath::parse(path)).map(|path| self.tree.get(&path))? {
+            Ok(Inode::Directory(directory)) if directory.quota_bytes.is_some() => {
+                key.check(&[Right::Admin]).context(|| format!("{path} has a quota, which would go with it"))
+            }
+            _ => Ok(()),
+        };
         use Request::*;
         match request {
             GetStatus(_) | CheckChain(_) | LocateBlock(_) => Ok(()),
@@ -85,8 +93,8 @@ impl State {
             List(list) => key.check_path(READ, &list.path),
             ListTrash(_) | ListGrants(_) => key.check(READ),
             MakeDirectory(make) => writes(&make.path),
-            Remove(remove) => writes(&remove.path),
-            Rename(rename) => writes(&rename.from).and(writes(&rename.to)),
+            Remove(remove) => takes_away(&remove.path),
+            Rename(rename) => takes_away(&rename.from).and(writes(&rename.to)),
             SetReplicas(set) => writes(&set.path),
             Concatenate(join) => {
                 join.sources.iter().try_for_each(|source| key.check_path(READ, source)).and(writes(&join.to))
@@ -112,8 +120,11 @@ impl State {
                 if change.kind == ChangeKind::Check {
                     return key.check_path(LOOK, &change.path);
                 }
-                // A sequential value's last name is not yet whole.
-                let path = if change.is_sequential { &format!("{}0", change.path) } else { &change.path };
+                // A sequential value's last name is not yet whole, so the key must reach its parent.
+                let path = match change.path.rfind('/').filter(|_| change.is_sequential) {
+                    Some(last) => &change.path[..=last],
+                    None => &change.path,
+                };
                 if TreePath::parse(path)?.is_within(&TreePath::parse(RESERVED_VALUES)?) {
                     return Err(ErrorKind::Denied.because(format!("{RESERVED_VALUES} is the cluster's own")));
                 }

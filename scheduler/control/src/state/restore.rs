@@ -2,6 +2,7 @@
 
 use super::{Effects, State};
 use crate::snapshot;
+use shardmill_base::limits::RESERVED_VALUES;
 use shardmill_base::{Context, ErrorKind, Result};
 use shardmill_coordination::Leases;
 use shardmill_rpc::wire;
@@ -20,8 +21,9 @@ impl io::Read for Pieces<'_> {
 impl State {
     pub(super) fn restore(&mut self, piece: wire::RestorePiece, now: u64) -> Result<()> {
         let mut pieces = std::mem::take(&mut self.restoring);
-        if !piece.replace && (self.tree.usage() != <_>::default() || self.tree.references.block_count() > 0) {
-            let cause = "the cluster has files; pass --force to go back to the backup, and lose all that came after it";
+        if !piece.replace && self.has_users_data() {
+            let cause = "the cluster has files, values or keys; pass --force to go back to the backup, and lose all \
+                         that came after it";
             return Err(ErrorKind::Conflict.because(cause));
         }
         pieces.retain(|_| piece.offset > 0);
@@ -38,18 +40,25 @@ impl State {
         self.adopt(Self { restored_unix_ms: now, ..backup.context(|| "the backup")?.1 })
     }
 
+    fn has_users_data(&self) -> bool {
+        self.tree.usage() != <_>::default()
+            || self.tree.references.block_count() > 0
+            || self.values.view("/", true).children.iter().any(|value| value.path != RESERVED_VALUES)
+            || !self.keys.list().is_empty()
+    }
+
     fn adopt(&mut self, mut backup: Self) -> Result<()> {
         let incarnation = self.leases.last().max(backup.leases.last()).incarnation().checked_add(1);
         let incarnation =
             incarnation.ok_or_else(|| ErrorKind::Other.because("the cluster has been restored too often"))?;
         let open: Vec<_> = backup.leases.held().collect();
         backup.lineage.resume(&self.lineage, backup.leases.last(), open.iter().copied());
+        backup.values.resume(&self.values, incarnation);
         open.into_iter().for_each(|lease| backup.end_lease(lease, &mut Effects::default()));
         // What is known of a node now, such as that a disk has failed, is newer than the backup.
         for (node, member) in self.nodes.iter() {
             backup.nodes.insert(node, member.clone());
         }
-        backup.values.resume(&self.values, incarnation);
         backup.keys.resume(&self.keys);
         let (leases, replies) = (Leases::new(incarnation), std::mem::take(&mut self.replies));
         *self = Self { leases, replies, restoring: Vec::new(), is_in_safe_mode: false, ..backup };

@@ -1,6 +1,7 @@
 //! Runs the user's command once, under a keeper, for as long as a lease is held.
 
 use super::keeper;
+use futures::FutureExt;
 use futures::future::{BoxFuture, Shared};
 use rustix::io::{FdFlags, fcntl_setfd};
 use rustix::process::{Pid, Signal, getpgrp, kill_process_group};
@@ -12,7 +13,7 @@ use std::os::unix::net::UnixStream;
 use std::{ffi::OsString, path::PathBuf, time::Duration};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 
-/// How long a command has to stop after Ctrl-C or SIGTERM.
+/// How long a command has to stop after a signal to this process.
 const STOP_PATIENCE: Duration = Duration::from_secs(5);
 
 pub struct UserCommand {
@@ -32,7 +33,7 @@ pub enum Ending {
 }
 
 impl UserCommand {
-    fn is_in_foreground(&self) -> bool {
+    pub fn is_in_foreground(&self) -> bool {
         // In a pipeline, a pager may want the terminal.
         self.may_interact && io::stdout().is_terminal() && rustix::termios::tcgetpgrp(io::stdin()) == Ok(getpgrp())
     }
@@ -57,28 +58,25 @@ impl UserCommand {
     pub async fn run(&self, fenced: &Control, hold: &Hold) -> Result<Ending> {
         let (mut keeper, mut socket) = self.start_keeper(fenced).context(|| "cannot start the command's keeper")?;
         let (mut from_keeper, mut to_keeper) = socket.split();
-        let extend = async {
-            let mut deadline = hold.deadline();
+        let steer = async {
+            let (mut deadline, mut stop) = (hold.deadline(), self.stop.clone().fuse());
             while let Some(known) = deadline {
-                let _ = to_keeper.write_all(&(known.as_micros() as u64).to_le_bytes()).await;
-                deadline = hold.next_deadline(known).await;
+                let _ = to_keeper.write_u64_le(known.as_micros() as u64).await;
+                tokio::select! {
+                    next = hold.next_deadline(known) => deadline = next,
+                    signal = &mut stop => drop(to_keeper.write_u64_le(signal as u64).await),
+                }
             }
         };
         let mut group = None;
         let follow = async {
             group = from_keeper.read_i32_le().await.ok().and_then(Pid::from_raw);
-            tokio::select! {
-                _ = keeper.wait() => {}
-                signal = self.stop.clone() => {
-                    let signal = Signal::from_named_raw(signal).unwrap_or(Signal::TERM);
-                    group.map(|group| kill_process_group(group, signal));
-                    let _ = tokio::time::timeout(STOP_PATIENCE, keeper.wait()).await;
-                }
-            }
+            keeper.wait().await
         };
         tokio::select! {
-            () = extend => {}
-            () = follow => {}
+            () = steer => {}
+            _ = follow => {}
+            () = self.stop.clone().then(|_| tokio::time::sleep(STOP_PATIENCE)) => {}
         }
         drop(socket);
         let status = keeper.wait().await?;
@@ -86,7 +84,7 @@ impl UserCommand {
             // The keeper was killed, and only the command itself has gone with it.
             group.map(|group| kill_process_group(group, Signal::KILL));
         }
-        Ok(match (keeper::exit_code(status), futures::FutureExt::now_or_never(self.stop.clone())) {
+        Ok(match (keeper::exit_code(status), self.stop.clone().now_or_never()) {
             (keeper::LOST, _) if !hold.is_held() => Ending::Lost,
             (keeper::LOST, Some(signal)) => Ending::Exited(128 + signal),
             (code, _) if group.is_none() => Ending::NotStarted(code),

@@ -1,6 +1,6 @@
 //! The process between `lease run` and its command. It ends the command in time though `lease run` is killed or paused.
 //!
-//! Over a socket it gets deadlines on the boot clock, and sends back the command's process id. It exits with the
+//! Over a socket it gets deadlines on the boot clock or a signal to stop with, and sends back the command's process id. It exits with the
 //! command's status.
 
 use rustix::io::{Errno, FdFlags, fcntl_setfd};
@@ -12,6 +12,7 @@ use std::io::{self, Read, Write};
 use std::os::fd::FromRawFd;
 use std::os::unix::net::UnixStream;
 use std::os::unix::process::{CommandExt, ExitStatusExt};
+use std::process::ExitStatus;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 use std::{ffi::OsString, fs, time::Duration};
 
@@ -21,6 +22,11 @@ pub const LOST: i32 = 76;
 /// Timers stand still while a machine is suspended.
 const CHECK_INTERVAL: Duration = Duration::from_millis(250);
 
+/// A message is a deadline in microseconds, or below this a signal.
+const SIGNALS_END: u64 = 64;
+const KILL_INTERVAL: Duration = Duration::from_millis(2);
+
+static IS_STOPPING: AtomicBool = AtomicBool::new(false);
 static IS_LOST: AtomicBool = AtomicBool::new(false);
 
 /// If this process was started as `lease-keeper SOCKET FOREGROUND COMMAND...`, does that and exits.
@@ -41,7 +47,7 @@ pub fn serve_if_keeper() {
 }
 
 /// As a shell would give it.
-pub fn exit_code(status: std::process::ExitStatus) -> i32 {
+pub fn exit_code(status: ExitStatus) -> i32 {
     status.code().unwrap_or_else(|| 128 + status.signal().unwrap_or(0))
 }
 
@@ -52,17 +58,22 @@ fn ignore(signals: &[Signal]) {
     }
 }
 
-fn read_deadline(mut socket: &UnixStream) -> io::Result<Duration> {
-    let mut micros = [0; size_of::<u64>()];
-    socket.read_exact(&mut micros).map(|()| Duration::from_micros(u64::from_le_bytes(micros)))
+fn read_message(mut socket: &UnixStream) -> io::Result<u64> {
+    let mut message = [0; size_of::<u64>()];
+    socket.read_exact(&mut message).map(|()| u64::from_le_bytes(message))
 }
 
 /// Returns once the latest deadline has passed, or `lease run` has gone.
-fn outlast(socket: &UnixStream, mut deadline: Duration) {
+fn outlast(socket: &UnixStream, mut deadline: Duration, group: Pid) {
     while let Some(left) = deadline.checked_sub(boot_clock()) {
         let wait = left.clamp(Duration::from_micros(1), CHECK_INTERVAL);
-        match socket.set_read_timeout(Some(wait)).and_then(|()| read_deadline(socket)) {
-            Ok(later) => deadline = later,
+        match socket.set_read_timeout(Some(wait)).and_then(|()| read_message(socket)) {
+            Ok(signal @ ..SIGNALS_END) => {
+                IS_STOPPING.store(true, SeqCst);
+                let _ =
+                    process::kill_process_group(group, Signal::from_named_raw(signal as i32).unwrap_or(Signal::TERM));
+            }
+            Ok(later) => deadline = Duration::from_micros(later),
             Err(error) if error.kind() == io::ErrorKind::WouldBlock => {}
             Err(_) => return,
         }
@@ -84,23 +95,43 @@ fn start(command: &[OsString], foreground: bool) -> io::Result<std::process::Chi
 }
 
 /// Whatever has left the command's group becomes our child once its parent is killed.
-fn kill_descendants() {
-    let list = format!("/proc/self/task/{}/children", std::process::id());
+fn kill_descendants(group: Pid) -> ! {
+    let _ = process::kill_process_group(group, Signal::KILL);
+    let _ = process::kill_process(group, Signal::KILL);
     loop {
-        let children = fs::read_to_string(&list).unwrap_or_default();
+        let children =
+            fs::read_to_string(format!("/proc/self/task/{}/children", std::process::id())).unwrap_or_default();
         let children = children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
-        let killed: Vec<_> = children.filter(|&child| process::kill_process(child, Signal::KILL).is_ok()).collect();
-        if killed.is_empty() {
-            return;
-        }
-        killed.into_iter().for_each(|child| _ = process::waitpid(Some(child), WaitOptions::empty()));
+        children.for_each(|child| _ = process::kill_process(child, Signal::KILL));
+        std::thread::sleep(KILL_INTERVAL);
     }
+}
+
+/// Reaps until the command has ended, and all that it started too if it is being stopped. `None` if it was lost first.
+fn wait(group: Pid, has_terminal: bool) -> Option<ExitStatus> {
+    let mut ending = None;
+    while ending.is_none() || IS_STOPPING.load(SeqCst) || IS_LOST.load(SeqCst) {
+        match process::wait(WaitOptions::UNTRACED) {
+            // It has suspended itself, as a pager does, and no shell knows of it.
+            Ok(Some((_, status))) if status.stopped() => {
+                _ = has_terminal.then(|| process::kill_process_group(group, Signal::CONT))
+            }
+            Ok(Some((exited, status))) if exited == group => {
+                ending = Some((!IS_LOST.load(SeqCst)).then(|| ExitStatus::from_raw(status.as_raw())));
+            }
+            Ok(_) | Err(Errno::INTR) => {}
+            Err(_) => break,
+        }
+    }
+    ending.flatten()
 }
 
 fn keep(mut socket: UnixStream, foreground: bool, command: &[OsString]) -> io::Result<i32> {
     fcntl_setfd(&socket, FdFlags::CLOEXEC)?;
     process::set_child_subreaper(Some(process::getpid()))?;
-    let Some(deadline) = read_deadline(&socket).ok().filter(|&deadline| boot_clock() < deadline) else {
+    let Some(deadline) =
+        read_message(&socket).ok().map(Duration::from_micros).filter(|&deadline| boot_clock() < deadline)
+    else {
         return Ok(LOST);
     };
     ignore(&[Signal::TTOU]);
@@ -111,24 +142,20 @@ fn keep(mut socket: UnixStream, foreground: bool, command: &[OsString]) -> io::R
     let group = Pid::from_child(&child);
     let _ = socket.write_all(&child.id().to_le_bytes());
     std::thread::spawn(move || {
-        outlast(&socket, deadline);
+        outlast(&socket, deadline, group);
         IS_LOST.store(true, SeqCst);
-        let _ = (process::kill_process_group(group, Signal::KILL), process::kill_process(group, Signal::KILL));
+        kill_descendants(group)
     });
-    let status = loop {
-        match process::wait(WaitOptions::empty()) {
-            Ok(Some((exited, status))) if exited == group => break status,
-            Ok(_) | Err(Errno::INTR) => {}
-            Err(error) => return Err(error.into()),
-        }
-    };
+    let status = wait(group, earlier_group.is_some());
     let _ = process::kill_process_group(group, Signal::KILL);
     if tcgetpgrp(stdin()) == Ok(group) {
         give_terminal_back();
     }
-    if IS_LOST.load(SeqCst) {
-        kill_descendants();
-        return Ok(LOST);
+    // Ctrl-C reached only the command's group, and is meant for the script that called us too.
+    if let Some(callers) = earlier_group.filter(|_| status.and_then(|it| it.signal()) == Some(Signal::INT.as_raw()))
+        && !IS_STOPPING.load(SeqCst)
+    {
+        let _ = process::kill_process_group(callers, Signal::INT);
     }
-    Ok(exit_code(ExitStatusExt::from_raw(status.as_raw())))
+    Ok(status.map_or(LOST, exit_code))
 }

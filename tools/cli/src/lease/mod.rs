@@ -13,9 +13,21 @@ use shardmill_sdk::terminal::{Terminal, stop_signal};
 use shardmill_session::{Control, Holder, LockStatus, Schedule};
 use std::io::{self, IsTerminal, Write};
 use std::{ffi::OsString, time::Duration};
+use tokio::signal::unix::{SignalKind, signal};
 use tokio::sync::{Mutex, SetOnce};
 
 const HELD_ELSEWHERE: i32 = 75;
+const LOSS: &str =
+    "it was not renewed in time, so the command was killed; check the cluster and the key, or raise --ttl";
+
+/// Tells of the loss if a run's future is dropped before its end.
+struct Unfinished<'a>(Option<&'a Run>);
+
+impl Drop for Unfinished<'_> {
+    fn drop(&mut self) {
+        self.0.iter().for_each(|run| run.say(LOSS));
+    }
+}
 
 #[derive(clap::Args)]
 pub struct Term {
@@ -33,7 +45,7 @@ pub struct Run {
     /// Exit with 75 if the lease is held elsewhere
     #[arg(long)]
     no_wait: bool,
-    /// Run it now and at this interval, once per slot among all who run this, until stopped
+    /// Run it at this interval, once per slot among all who run this, until stopped
     #[arg(long, value_name = "TIME", value_parser = parse_interval)]
     every: Option<Schedule>,
     /// Likewise at the times of a crontab line, in UTC. A sixth field, first, gives seconds
@@ -69,7 +81,10 @@ impl Run {
     /// Says who holds the lease, and gives the status to exit with if this process is not to wait.
     async fn on_conflict(&self, control: &Control, error: Error) -> Result<Option<i32>> {
         if error.kind != ErrorKind::Conflict {
-            return Err(error);
+            let advice = "; a lease's name may be a path that the key reaches";
+            let advice =
+                if error.kind == ErrorKind::Denied && error.message.contains("reaches only") { advice } else { "" };
+            return Err(error.kind.because(format!("lease {}: {error}{advice}", printable(&self.name))));
         }
         let found = control.lock_status(&self.name).await?;
         if found.as_ref().is_some_and(|lock| control.fences().any(|fence| fence == lock.fence)) {
@@ -90,9 +105,7 @@ impl Run {
         match ending {
             Ending::Exited(code) | Ending::NotStarted(code) => code,
             Ending::Lost => {
-                self.say(
-                    "it could not be renewed in time, so the command was killed; check the cluster, or raise --ttl",
-                );
+                self.say(LOSS);
                 keeper::LOST
             }
         }
@@ -127,12 +140,17 @@ impl Run {
             return Ok(status);
         }
         let work = |run: shardmill_session::Run| async move {
-            let _running = running.lock().await;
-            match command.run(run.control(), run.hold()).await {
+            let (_running, mut unfinished) = (running.lock().await, Unfinished(Some(self)));
+            let ending = command.run(run.control(), run.hold()).await;
+            unfinished.0.take();
+            match ending {
                 Ok(Ending::Exited(0)) => {}
                 Ok(Ending::Exited(code)) => self.say(&format!("the command ended with status {code}")),
                 Ok(Ending::Lost) => _ = self.status(Ending::Lost),
-                ending => drop(fatal.set(ending.map(|ending| self.status(ending)))),
+                ending => {
+                    let _ = run.give_back().await;
+                    let _ = fatal.set(ending.map(|ending| self.status(ending)));
+                }
             }
         };
         tokio::select! {
@@ -151,13 +169,33 @@ pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
         words: run.command.clone(),
         cluster_file: std::path::absolute(terminal.cluster_path()?)?,
         may_interact: schedule.is_none(),
-        stop: stop_signal()?.boxed().shared(),
+        stop: stop_or_hang_up()?.boxed().shared(),
     };
     let status = match schedule {
         Some(schedule) => run.repeat(control, schedule, command).await,
         None => run.once(control, command).await,
     };
+    if status == Ok(128 + libc::SIGINT) && command.is_in_foreground() {
+        // A shell goes on with its script unless its child has died of the signal.
+        control.close().await;
+        // SAFETY: no handler is installed.
+        unsafe { libc::signal(libc::SIGINT, libc::SIG_DFL) };
+        let _ = rustix::process::kill_process(rustix::process::getpid(), rustix::process::Signal::INT);
+    }
     status.map(|status| terminal.exit_with(status))
+}
+
+/// Under `nohup` a hang-up stays ignored, for the command too.
+fn stop_or_hang_up() -> Result<impl Future<Output = i32>> {
+    // SAFETY: no handler is installed, and none was before.
+    let is_ignored = unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) } == libc::SIG_IGN;
+    let (stop, hang_ups) = (stop_signal()?, (!is_ignored).then(|| signal(SignalKind::hangup())).transpose()?);
+    Ok(async {
+        tokio::select! {
+            signal = stop => signal,
+            Some(()) = async { hang_ups?.recv().await } => libc::SIGHUP,
+        }
+    })
 }
 
 async fn list(terminal: &Terminal) -> Result<()> {
