@@ -76,6 +76,10 @@ fn owned_key(owner: Token, path: &str) -> Vec<u8> {
     [&owner.0.to_be_bytes(), path.as_bytes()].concat()
 }
 
+fn is_reserved(path: &str) -> bool {
+    path.strip_prefix(RESERVED_VALUES).is_some_and(|rest| rest.is_empty() || rest.starts_with('/'))
+}
+
 fn text(key: &[u8]) -> &str {
     str::from_utf8(key).expect("paths are text")
 }
@@ -275,9 +279,9 @@ impl Values {
     fn remove(&mut self, mut path: &str, undo: &mut Vec<Undo>) {
         loop {
             self.write(path, None, undo);
-            // Nothing sets a grant, so the version that it had matters to nobody.
+            // Nobody sets a grant or the cluster's own values, so the versions that they had do not matter.
             let removed = undo.last().and_then(|Undo(_, row, _)| row.as_ref());
-            if let Some(row) = removed.filter(|row| !row.is_grant()) {
+            if let Some(row) = removed.filter(|row| !row.is_grant() && !is_reserved(path)) {
                 self.totals.highest_deleted_version = self.totals.highest_deleted_version.max(row.version);
             }
             path = parent(path);
@@ -291,8 +295,7 @@ impl Values {
     fn write_within_limits(&mut self, path: &str, row: Row, undo: &mut Vec<Undo>) -> Result<()> {
         let bytes = self.totals.bytes;
         let family = self.write(path, Some(row), undo);
-        let is_reserved = path.strip_prefix(RESERVED_VALUES).is_some_and(|it| it.is_empty() || it.starts_with('/'));
-        let (holder, count, bytes) = if is_reserved || self.totals.bytes <= bytes {
+        let (holder, count, bytes) = if is_reserved(path) || self.totals.bytes <= bytes {
             return Ok(());
         } else if family.count > CHILDREN_MAX || family.bytes > CHILDREN_BYTES_MAX {
             ("its parent may have", CHILDREN_MAX, CHILDREN_BYTES_MAX)
