@@ -27,6 +27,7 @@ fn a_key_does_what_its_rights_allow_within_its_paths_and_no_more() {
     create(&cluster, "reader", "--allow read --path /team");
     create(&cluster, "writer", "--allow write --path /team");
     create(&cluster, "runner", "--allow read,write,submit --path /team");
+    create(&cluster, "engine", "--allow shuffle");
     create(&cluster, "admin", "--allow admin");
     let allowed = [
         ("team", "fs put -r tree /team/tree"),
@@ -44,6 +45,7 @@ fn a_key_does_what_its_rights_allow_within_its_paths_and_no_more() {
         ("reader", "coord get /team/x"),
         ("runner", "job run sort mill:/team/copy tree/small -o mill:/team/sorted"),
         ("runner", "job run sort mill:/team/sorted -o sorted"),
+        ("engine", "bench shuffle --size 1M --maps 2 --partitions 3 --replicas 2"),
         ("admin", "key create another"),
         ("admin", "fs quota /team 1G"),
     ];
@@ -65,6 +67,7 @@ fn a_key_does_what_its_rights_allow_within_its_paths_and_no_more() {
         ("team", "cluster backup stolen", "--allow admin"),
         ("team", "job run sort mill:/team/copy", "--allow submit"),
         ("team", "bench shuffle --size 1M", "--allow shuffle"),
+        ("engine", "shuffle quota bench 9G", "--allow admin"),
         ("reader", "fs rm /team/copy", "--allow write"),
         ("reader", "fs put tree/big /team/new", "--allow write"),
         ("reader", "coord set /team/x 2", "--allow write"),

@@ -17,5 +17,6 @@ mod inputs;
 mod keys;
 mod lease_run;
 mod partitions;
+mod shuffle_model;
 mod shuffle_service;
 mod stored_formats;

@@ -10,7 +10,8 @@ import coordination
 import create
 import inputs
 import repair
-from engines import CORES
+import shuffle
+from engines import CORES, SHUFFLE_FAN_OUT
 from measure import MIB, Sample
 from options import Options
 
@@ -42,6 +43,7 @@ class Case:
     details_max: dict[str, float] = field(default_factory=dict)
     # Limits on the same, as shares of the first peer's.
     shares_max: dict[str, float] = field(default_factory=dict)
+    shares_min: dict[str, float] = field(default_factory=dict)
     output_is_input: bool = False
 
 
@@ -99,6 +101,18 @@ def define(name: str, options: Options, shardmill: Path, build: Callable[[str], 
         case "repair-reads":
             ours = partial(repair.under_reads, shardmill, max(1, round(READ_SECONDS * options.scale)))
             return Case(name, records(), ours, {}, details_max={repair.SLOWDOWN: 2}, output_is_input=True)
+        case "shuffle":
+            ours = partial(shuffle.in_memory, shardmill, SHUFFLE_FAN_OUT)
+            return Case(name, records(), ours, {f"Spark local[{CORES}]": shuffle.spark}, speedup_min=6)
+        case "shuffle-wide":
+            narrow, wide = (partial(shuffle.in_memory, shardmill, times * SHUFFLE_FAN_OUT) for times in (1, 10))
+            return Case(name, records(), wide, {"Shardmill at 200 x 200": narrow}, speedup_min=1 / 1.5)
+        case "shuffle-disk":
+            ours, shares = partial(shuffle.on_disk, shardmill, 200), {shuffle.WRITING: 0.75, shuffle.READING: 0.75}
+            return Case(name, records(), ours, {"fio": shuffle.fio}, shares_min=shares, details_max={shuffle.PEAK: 1.2})
+        case "shuffle-100k":
+            ours = partial(shuffle.on_disk, shardmill, 100_000)
+            return Case(name, records(), ours, {}, details_max={shuffle.PEAK: 1.2})
         case "coord":
             source = inputs.noise(options.dir, round(WRITES * options.scale) * coordination.VALUE_BYTES)
             peers = {"ZooKeeper": partial(coordination.peer, build("shardmill-zookeeper-load"))}

@@ -31,10 +31,10 @@ class Cluster:
         """Times a client, its output going to /dev/null. The CPU time covers the cluster's processes too."""
         return self._timed(*arguments, discard_output=True)[0]
 
-    def bench(self, *arguments: str) -> tuple[Sample, dict[str, float]]:
-        """Times a load of `shardmill bench` like `run`, and returns its first phase too."""
+    def bench(self, *arguments: str) -> tuple[Sample, list[dict[str, float]]]:
+        """Times a load of `shardmill bench` like `run`, and returns its phases too."""
         sample, printed = self._timed("bench", *arguments, "--json", discard_output=False)
-        return sample, json.loads(printed)["phases"][0]
+        return sample, json.loads(printed)["phases"]
 
     def status(self) -> Any:
         return json.loads(measure.run(self._command("cluster", "status", "--json"))[1])
@@ -70,10 +70,10 @@ class Cluster:
 
 
 @contextmanager
-def start(shardmill: Path, scratch: Path, nodes: int = REPLICAS) -> Iterator[Cluster]:
+def start(shardmill: Path, scratch: Path, nodes: int = REPLICAS, options: Command = ()) -> Iterator[Cluster]:
     """A new cluster for every run, so that none overwrites used space and no idle node runs beside a peer."""
     file, log = scratch / "cluster/cluster.toml", scratch / "cluster.log"
-    command: Command = [shardmill, "up", "--nodes", str(nodes), "--dir", file.parent]
+    command: Command = [shardmill, "up", "--nodes", str(nodes), "--dir", file.parent, *options]
     with log.open("wb") as output:
         up = subprocess.Popen(command, stdin=subprocess.DEVNULL, stdout=output, stderr=output)
     try:

@@ -92,24 +92,24 @@ def bare_chain(program: Path, runtime: str, source: Path, scratch: Path) -> Samp
 
 def fio_write(source: Path, scratch: Path) -> Sample:
     measure.settle(source)
-    return _fio("write", REPLICAS, source, scratch)
+    return fio("write", REPLICAS, source, scratch)
 
 
 def fio_read(source: Path, scratch: Path) -> Sample:
     # As much is written as before `fs cat`, because the disk may have a cache of its own.
-    _fio("write", REPLICAS, source, scratch)
+    fio("write", REPLICAS, source, scratch)
     measure.settle(source)
-    return _fio("read", 1, source, scratch)
+    return fio("read", 1, source, scratch)
 
 
 def fio_copy(source: Path, scratch: Path) -> Sample:
     """One job reads a file while another writes a new one, as repair does."""
-    _fio("write", 1, source, scratch)
+    fio("write", 1, source, scratch)
     measure.settle(source)
-    return _fio("read", 1, source, scratch, "--name=copy", "--rw=write")
+    return fio("read", 1, source, scratch, "--name=copy", "--rw=write")
 
 
-def _fio(direction: str, files: int, source: Path, scratch: Path, *other_job: str) -> Sample:
+def fio(direction: str, files: int, source: Path, scratch: Path, *other_job: str) -> Sample:
     """The time for `files` times the input's bytes at fio's rate in its slower direction, without its start-up."""
     size = source.stat().st_size
     directory = str(scratch).replace(":", r"\:")

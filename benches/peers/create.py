@@ -18,7 +18,7 @@ def ours(shardmill: Path, source: Path, scratch: Path) -> Sample:
     count = source.stat().st_size // FILE_BYTES
     with cluster.start(shardmill, scratch) as nodes:
         measure.settle(source)
-        whole, phase = nodes.bench("create", "--files", str(count), "--file-size", "1KiB", "--clients", str(CLIENTS))
+        whole, (phase,) = nodes.bench("create", "--files", str(count), "--file-size", "1KiB", "--clients", str(CLIENTS))
     if phase["operations"] != count:
         raise BenchmarkError(f"`bench create` made {phase['operations']} of {count} files")
     assert whole.cpu_seconds is not None

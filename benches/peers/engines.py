@@ -11,10 +11,15 @@ import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import measure
 
+if TYPE_CHECKING:
+    from pyspark.sql import SparkSession
+
 CORES = len(os.sched_getaffinity(0))
+SHUFFLE_FAN_OUT = 200
 
 Job = Callable[[], object]
 
@@ -66,7 +71,7 @@ def _polars_sort(source: Path, output: Path) -> Iterator[Job]:
 
 
 @contextmanager
-def _spark_sort(source: Path, output: Path, temp: Path) -> Iterator[Job]:
+def _spark(temp: Path) -> Iterator["SparkSession"]:
     from pyspark.sql import SparkSession
 
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, AWS_EC2_METADATA_DISABLED="true")
@@ -83,15 +88,40 @@ def _spark_sort(source: Path, output: Path, temp: Path) -> Iterator[Job]:
         }
     )
     with builder.getOrCreate() as spark:
+        yield spark
+
+
+@contextmanager
+def _spark_sort(source: Path, output: Path, temp: Path) -> Iterator[Job]:
+    with _spark(temp) as spark:
         # Spark loads its SQL engine on first use, which is start-up too.
         spark.range(1000).selectExpr("string(id) AS value").sort("value").write.text(str(temp / "warm-up"))
         os.sync()
         yield lambda: spark.read.text(str(source)).sort("value").write.text(str(output))
 
 
+def spark_shuffle_seconds(source: Path, temp: Path, fan_out: int) -> list[float]:
+    """Its shuffle alone, twice: the time to scan the input and repartition it by key, less that of only scanning it."""
+    with _spark(temp) as spark:
+        spark.conf.set("spark.sql.adaptive.enabled", "false")
+        spark.conf.set("spark.sql.files.openCostInBytes", 0)
+        spark.conf.set("spark.sql.files.maxPartitionBytes", -(-source.stat().st_size // fan_out))
+        lines, seconds = spark.read.text(str(source)), []
+        warm_up = spark.range(1_000_000).selectExpr("string(id) AS value").repartition(8, "value")
+        shuffles = [lines.repartition(fan_out, lines.value.substr(1, 10)) for _ in range(2)]
+        for frame in [warm_up, lines, lines, *shuffles]:
+            start = time.perf_counter()
+            frame.write.format("noop").mode("overwrite").save()
+            seconds.append(time.perf_counter() - start)
+    return [shuffle - seconds[2] for shuffle in seconds[3:]]
+
+
 def main() -> None:
     source, output, temp = map(Path, sys.argv[2:5])
     memory = sys.argv[5] if len(sys.argv) > 5 else None
+    if sys.argv[1] == "spark-shuffle":
+        print(*spark_shuffle_seconds(source, temp, SHUFFLE_FAN_OUT))
+        return
     engines = {
         "duckdb-sort": _duckdb(duckdb_sort(source, output), temp, memory),
         "duckdb-wordcount": _duckdb(duckdb_wordcount(source, output), temp, memory),

@@ -33,11 +33,11 @@ def under_reads(shardmill: Path, read_seconds: int, source: Path, scratch: Path)
     load = ["read", "--path", PATHS[0], "--read-size", "1MiB", "--clients", "2", "--duration", f"{read_seconds}s"]
     with _one_node_lost(shardmill, source, scratch) as (nodes, address, _):
         # Nothing is repaired yet: a silent node is given up only after minutes.
-        _, before = nodes.bench(*load)
+        _, (before,) = nodes.bench(*load)
         used_bytes = _live_bytes(nodes.status())
         start = time.perf_counter()
         nodes.run("cluster", "forget", address)
-        _, during = nodes.bench(*load)
+        _, (during,) = nodes.bench(*load)
         status = nodes.status()
         seconds = time.perf_counter() - start
         repaired_bytes = _live_bytes(status) - used_bytes

@@ -71,9 +71,11 @@ def _targets(case: Case, programs: dict[str, Figures]) -> Iterator[Target]:
         yield _at_most("CPU s per GiB", programs[SHARDMILL].cpu_seconds_per_gib, case.cpu_seconds_per_gib_max)
     for key, limit in case.details_max.items():
         yield _at_most(key, programs[SHARDMILL].details[key], limit)
-    for key, limit in case.shares_max.items():
+    for key, limit in (case.shares_max | case.shares_min).items():
         peer = next(iter(case.peers))
-        yield _at_most(f"{key}, over {peer}'s", programs[SHARDMILL].details[key] / programs[peer].details[key], limit)
+        label, share = f"{key}, over {peer}'s", programs[SHARDMILL].details[key] / programs[peer].details[key]
+        is_floor = key in case.shares_min
+        yield Target(label, share, "at least", limit, share >= limit) if is_floor else _at_most(label, share, limit)
 
 
 def _at_most(measure: str, value: float | None, limit: float) -> Target:

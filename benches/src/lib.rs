@@ -3,8 +3,10 @@
 pub mod coordination;
 mod loads;
 mod measure;
+mod shuffle;
 
 pub use measure::Measurement;
+pub use shuffle::Shape as ShuffleShape;
 
 /// How much work to put on a cluster.
 #[derive(Clone)]

@@ -4,28 +4,27 @@ use crate::{Load, Measurement};
 use futures::TryStreamExt;
 use shardmill_base::limits::MIB;
 use shardmill_base::{ErrorKind, Result, Token};
-use shardmill_client::shuffle::{Route, Shuffle, ShuffleReader, ShuffleWriter};
 use shardmill_client::{BlockWriter, Client, ClusterFile, FileReader, Removal, WriteOptions};
 use shardmill_rpc::wire;
 use std::time::{Duration, Instant};
 use std::{future::ready, sync::Arc};
 
-const RECORD_BYTES: usize = 100;
+pub(crate) const RECORD_BYTES: usize = 100;
 const CHUNK_BYTES: usize = 4 * MIB / RECORD_BYTES * RECORD_BYTES;
 
-fn random_chunk() -> Arc<[u8]> {
+pub(crate) fn random_chunk() -> Arc<[u8]> {
     let mut chunk = vec![0; CHUNK_BYTES];
     fastrand::Rng::with_seed(1).fill(&mut chunk);
     chunk.into()
 }
 
 /// The lengths of the pieces that `bytes` falls into.
-fn pieces(bytes: u64) -> impl Iterator<Item = usize> {
+pub(crate) fn pieces(bytes: u64) -> impl Iterator<Item = usize> {
     (0..bytes).step_by(CHUNK_BYTES).map(move |start| (bytes - start).min(CHUNK_BYTES as u64) as usize)
 }
 
 impl Load {
-    fn count(&self, bytes_each: u64) -> Result<u64> {
+    pub(crate) fn count(&self, bytes_each: u64) -> Result<u64> {
         let count = (self.bytes > 0 && bytes_each > 0).then(|| self.bytes.div_ceil(bytes_each));
         count.ok_or_else(|| ErrorKind::Invalid.because("sizes must be above zero"))
     }
@@ -102,39 +101,5 @@ impl Load {
         };
         let end = duration.map(|duration| Instant::now() + duration);
         self.measure("read", move |index| end.map_or(index >= count, |end| Instant::now() > end), read).await
-    }
-
-    /// The push phase, then the read phase.
-    pub async fn shuffle(&self, maps: u32, partitions: u32) -> Result<[Measurement; 2]> {
-        let (control, chunk) = (self.client.control(), random_chunk());
-        let (lease, nodes) = (control.lease().await?, control.live_nodes().await?);
-        let name = wire::ShuffleName { owner: lease.token().0, number: 0, generation: 0 };
-        let shuffle = Shuffle::create(control, name, partitions, &nodes).await?;
-        let map_bytes = self.count(RECORD_BYTES as u64 * u64::from(maps))? * RECORD_BYTES as u64;
-        let (attempt, pushed) = (|map| wire::MapAttempt { map, attempt: 0 }, shuffle.clone());
-        let push = move |_, map| {
-            let (mut writer, chunk) = (ShuffleWriter::new(pushed.clone(), attempt(map as u32)), chunk.clone());
-            async move {
-                let mut random = fastrand::Rng::with_seed(map);
-                for length in pieces(map_bytes) {
-                    let route = |_| Route { partition: random.u32(..partitions), length: RECORD_BYTES as u32 };
-                    writer.write(&chunk[..length], &(0..length / RECORD_BYTES).map(route).collect::<Vec<_>>()).await?;
-                }
-                writer.commit().await.map(|()| map_bytes)
-            }
-        };
-        let push = self.measure("push", move |map| map >= maps.into(), push).await?;
-        shuffle.finalize(&(0..maps).map(attempt).collect::<Vec<_>>()).await?;
-        let read = move |_, partition| {
-            let mut reader = ShuffleReader::new(shuffle.clone(), partition as u32..partition as u32 + 1, CHUNK_BYTES);
-            async move {
-                let mut bytes = 0;
-                while let Some(batch) = reader.next().await? {
-                    bytes += batch.records.len() as u64;
-                }
-                Ok(bytes)
-            }
-        };
-        Ok([push, self.measure("read", move |partition| partition >= partitions.into(), read).await?])
     }
 }

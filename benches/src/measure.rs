@@ -28,6 +28,8 @@ pub struct Measurement {
     pub p99_ms: f64,
     pub p999_ms: f64,
     pub max_ms: f64,
+    /// Of the reads or writes that a shuffle's workers made, if they spilled.
+    pub mean_disk_io_bytes: Option<u64>,
 }
 
 /// What a phase's clients share.
@@ -65,6 +67,7 @@ impl Measurement {
             p99_ms,
             p999_ms,
             max_ms,
+            mean_disk_io_bytes: None,
         }
     }
 }

@@ -2,7 +2,7 @@
 
 use crate::{ErrorKind, Result};
 use bytes::Bytes;
-use zerocopy::little_endian::{U16, U32};
+use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
 #[derive(Clone, Copy, Default, FromBytes, IntoBytes, Immutable, KnownLayout, Unaligned)]
@@ -15,12 +15,10 @@ pub struct Header {
     pub partition: U32,
     pub map: U32,
     pub attempt: U32,
-    /// Counts the attempt's pushes to one shard.
+    /// Numbers the attempt's pushes.
     pub sequence: U32,
-    /// Rises when a writer moves the partition to another shard.
-    pub epoch: U16,
-    /// Zero means that the records are not compressed. No other value is defined.
-    pub codec: U16,
+    /// How much shorter compression has made it. Above zero, the body is a codec's number and then its output.
+    pub saved_bytes: U32,
 }
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
@@ -40,6 +38,11 @@ impl Header {
         HEADER_BYTES + self.length.get() as usize
     }
 
+    /// The records, uncompressed.
+    pub fn record_bytes(&self) -> u64 {
+        u64::from(self.length.get()) + u64::from(self.saved_bytes.get())
+    }
+
     /// Writes the header, with its checksum, in front of the records in `batch`.
     pub fn stamp(&mut self, batch: &mut [u8]) {
         batch[..HEADER_BYTES].copy_from_slice(self.as_bytes());
@@ -48,14 +51,21 @@ impl Header {
     }
 }
 
+/// The headers of the whole batches that `bytes` start with, unchecked.
+pub fn headers(mut bytes: &[u8]) -> impl Iterator<Item = Header> {
+    std::iter::from_fn(move || Header::peek(bytes).filter(|header| bytes.split_off(..header.batch_bytes()).is_some()))
+}
+
+/// The header of the batch that `bytes` start with, if that is whole and sound.
+pub fn check(bytes: &[u8]) -> Result<Header> {
+    Header::peek(bytes)
+        .filter(|header| bytes.get(..header.batch_bytes()).is_some_and(|batch| checksum(batch) == header.crc.get()))
+        .ok_or_else(|| ErrorKind::Corrupt.because("a shuffle batch fails its checksum"))
+}
+
 /// Takes the first batch off `bytes`, and checks it.
 pub fn take(bytes: &mut Bytes) -> Result<(Header, Bytes)> {
-    let header = Header::peek(bytes)
-        .filter(|header| bytes.get(..header.batch_bytes()).is_some_and(|batch| checksum(batch) == header.crc.get()))
-        .ok_or_else(|| ErrorKind::Corrupt.because("a shuffle batch fails its checksum"))?;
-    if header.codec != 0 {
-        return Err(ErrorKind::Invalid.because(format!("a shuffle batch uses the unknown codec {}", header.codec)));
-    }
+    let header = check(bytes)?;
     Ok((header, bytes.split_to(header.batch_bytes())))
 }
 
@@ -70,13 +80,18 @@ pub struct Totals {
 impl Totals {
     pub fn add(&mut self, batch: &Header) {
         self.records += u64::from(batch.records.get());
-        self.bytes += u64::from(batch.length.get());
+        self.bytes += batch.record_bytes();
         self.digest = self.digest.wrapping_add(batch.crc.get().into());
+    }
+
+    pub fn merge(&mut self, other: Self) {
+        (self.records, self.bytes) = (self.records + other.records, self.bytes + other.bytes);
+        self.digest = self.digest.wrapping_add(other.digest);
     }
 
     pub fn remove(&mut self, batch: &Header) {
         self.records = self.records.wrapping_sub(batch.records.get().into());
-        self.bytes = self.bytes.wrapping_sub(batch.length.get().into());
+        self.bytes = self.bytes.wrapping_sub(batch.record_bytes());
         self.digest = self.digest.wrapping_sub(batch.crc.get().into());
     }
 }

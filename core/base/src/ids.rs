@@ -32,6 +32,17 @@ impl fmt::Display for Token {
     }
 }
 
+impl std::str::FromStr for Token {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> crate::Result<Self> {
+        let parse =
+            |(incarnation, count): (&str, &str)| Some(Self::new(incarnation.parse().ok()?, count.parse().ok()?));
+        let invalid = || crate::ErrorKind::Invalid.because(format!("{text:?} is not an id such as 1.23"));
+        text.split_once('.').and_then(parse).ok_or_else(invalid)
+    }
+}
+
 /// Chosen at random when a data directory is first used, and kept in it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct NodeId(pub u64);

@@ -32,6 +32,9 @@ pub const PAYLOAD_BYTES_MAX: usize = GIB + 64 * MIB;
 pub const RECORD_BYTES_MAX: usize = GIB;
 pub const TASK_MEMORY_MIN: usize = 4 * MIB;
 pub const PARTITIONS_MAX: u32 = 100_000;
+pub const APPLICATION_SHUFFLES_MAX: usize = 10_000;
+/// Of each disk, unless an operator says otherwise.
+pub const SHUFFLE_DISK_PERCENT: u8 = 75;
 
 pub const PATH_BYTES_MAX: usize = 4096;
 pub const NAME_BYTES_MAX: usize = 255;

@@ -56,7 +56,7 @@ pub fn data_length(framed: usize) -> usize {
 }
 
 /// Where byte `offset` of a block's data lies among its packets.
-pub fn framed_position(offset: u64) -> u64 {
+fn framed_position(offset: u64) -> u64 {
     offset + (offset / DATA_BYTES as u64 + 1) * HEADER_BYTES as u64
 }
 
@@ -82,30 +82,6 @@ pub fn joined_crc(pieces: impl IntoIterator<Item = (u32, u64)>) -> u32 {
     let mut whole = Hasher::new();
     pieces.into_iter().for_each(|(crc, length)| whole.combine(&Hasher::new_with_initial_len(crc, length)));
     whole.finalize()
-}
-
-/// Frames `data` as a whole block without copying it: headers and slices of the data, in turn.
-pub fn interleave(block: BlockId, data: impl IntoIterator<Item = Bytes>) -> Vec<Bytes> {
-    let mut data = data.into_iter();
-    let (mut framed, mut rest) = (Vec::new(), Bytes::new());
-    for offset in (0..).step_by(DATA_BYTES) {
-        let (mut pieces, mut room) = (Vec::new(), DATA_BYTES);
-        while room > 0 {
-            if rest.is_empty() {
-                let Some(next) = data.next() else { break };
-                rest = next;
-            }
-            let length = room.min(rest.len());
-            pieces.push(rest.split_to(length));
-            room -= length;
-        }
-        if room == DATA_BYTES {
-            break;
-        }
-        framed.push(Bytes::copy_from_slice(Header::new(block, offset, &pieces).as_bytes()));
-        framed.append(&mut pieces);
-    }
-    framed
 }
 
 /// Where the first of `packets` starts that is damaged, or is not the one at its place in `block`.
@@ -139,7 +115,7 @@ pub fn lay_out(mut data: impl Buf) -> Buffer {
 }
 
 /// Where the bytes `range` of a block's data lie among its packets, one span per packet.
-pub fn spans(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
+fn spans(range: Range<u64>) -> impl Iterator<Item = Range<u64>> {
     (floor(range.start)..range.end).step_by(DATA_BYTES).map(move |packet| {
         let (start, end) = (packet.max(range.start), range.end.min(packet + DATA_BYTES as u64));
         framed_position(start)..framed_position(start) + (end - start)
@@ -155,12 +131,13 @@ mod tests {
 
     fn framed(length: usize) -> (Vec<u8>, Vec<u8>) {
         let data: Vec<u8> = (0..length).map(|i| (i % 251) as u8).collect();
-        let packets = interleave(BLOCK, data.chunks(50_001).map(Bytes::copy_from_slice)).concat();
-        (data, packets)
+        let mut packets = lay_out(&data[..]);
+        stamp(&mut packets, BLOCK, 0, &mut Hasher::new());
+        (data, packets.to_vec())
     }
 
     #[test]
-    fn both_ways_of_framing_agree_and_give_the_data_back() {
+    fn packets_are_sound_and_give_the_data_back() {
         for length in [0, 1, DATA_BYTES - 1, DATA_BYTES, DATA_BYTES + 1, 3 * DATA_BYTES] {
             let (data, packets) = framed(length);
             assert_eq!(packets.len() as u64, framed_length(length as u64));

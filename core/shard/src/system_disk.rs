@@ -24,11 +24,17 @@ pub struct SystemDisk {
     directory: PathBuf,
     /// Bounds the aligned copies that direct IO makes.
     in_flight: Budget,
+    is_scratch: bool,
 }
 
 impl SystemDisk {
     pub fn new(directory: PathBuf) -> Self {
-        Self { directory, in_flight: Budget::new(crate::uring_file::IN_FLIGHT_BYTES) }
+        Self { directory, in_flight: Budget::new(crate::uring_file::IN_FLIGHT_BYTES), is_scratch: false }
+    }
+
+    /// A directory whose files all go through the page cache, for a process that does not own the machine.
+    pub fn scratch(directory: PathBuf) -> Self {
+        Self { is_scratch: true, ..Self::new(directory) }
     }
 }
 
@@ -41,7 +47,7 @@ impl Disk for SystemDisk {
 
     fn open<'a>(&'a self, name: &'a str, caching: Caching) -> Io<'a, Rc<dyn DiskFile>> {
         Box::pin(async move {
-            let path = self.directory.join(name);
+            let (path, caching) = (self.directory.join(name), if self.is_scratch { Caching::Cached } else { caching });
             let opened = path.clone();
             let file = unblock(|| File::options().read(true).write(true).create(true).truncate(false).open(opened));
             let file = SystemFile { file: Arc::new(file.await?), caching, in_flight: self.in_flight.clone() };

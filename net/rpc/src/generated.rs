@@ -550,10 +550,10 @@ impl ::flatbuffers::SimpleToVerifyInSlice for Presence {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REQUEST: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_REQUEST: u8 = 68;
+pub const ENUM_MAX_REQUEST: u8 = 78;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_REQUEST: [Request; 69] = [
+pub const ENUM_VALUES_REQUEST: [Request; 79] = [
   Request::NONE,
   Request::AcquireLease,
   Request::RenewLease,
@@ -601,8 +601,8 @@ pub const ENUM_VALUES_REQUEST: [Request; 69] = [
   Request::ReservePush,
   Request::Push,
   Request::CommitMap,
-  Request::FinalizeShuffle,
-  Request::ReadPartition,
+  Request::FreezeShuffle,
+  Request::ReadPartitions,
   Request::DropShuffle,
   Request::SubmitJob,
   Request::FinishJob,
@@ -623,6 +623,16 @@ pub const ENUM_VALUES_REQUEST: [Request; 69] = [
   Request::CreateKey,
   Request::RevokeKey,
   Request::ListKeys,
+  Request::RegisterApplication,
+  Request::RegisterShuffle,
+  Request::GetShuffle,
+  Request::SealShuffle,
+  Request::StoreSource,
+  Request::KeepSource,
+  Request::RemoveShuffle,
+  Request::SetShuffleLimits,
+  Request::ListShuffles,
+  Request::SurveyShuffle,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -677,8 +687,8 @@ impl Request {
   pub const ReservePush: Self = Self(44);
   pub const Push: Self = Self(45);
   pub const CommitMap: Self = Self(46);
-  pub const FinalizeShuffle: Self = Self(47);
-  pub const ReadPartition: Self = Self(48);
+  pub const FreezeShuffle: Self = Self(47);
+  pub const ReadPartitions: Self = Self(48);
   pub const DropShuffle: Self = Self(49);
   pub const SubmitJob: Self = Self(50);
   pub const FinishJob: Self = Self(51);
@@ -699,9 +709,19 @@ impl Request {
   pub const CreateKey: Self = Self(66);
   pub const RevokeKey: Self = Self(67);
   pub const ListKeys: Self = Self(68);
+  pub const RegisterApplication: Self = Self(69);
+  pub const RegisterShuffle: Self = Self(70);
+  pub const GetShuffle: Self = Self(71);
+  pub const SealShuffle: Self = Self(72);
+  pub const StoreSource: Self = Self(73);
+  pub const KeepSource: Self = Self(74);
+  pub const RemoveShuffle: Self = Self(75);
+  pub const SetShuffleLimits: Self = Self(76);
+  pub const ListShuffles: Self = Self(77);
+  pub const SurveyShuffle: Self = Self(78);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 68;
+  pub const ENUM_MAX: u8 = 78;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::AcquireLease,
@@ -750,8 +770,8 @@ impl Request {
     Self::ReservePush,
     Self::Push,
     Self::CommitMap,
-    Self::FinalizeShuffle,
-    Self::ReadPartition,
+    Self::FreezeShuffle,
+    Self::ReadPartitions,
     Self::DropShuffle,
     Self::SubmitJob,
     Self::FinishJob,
@@ -772,6 +792,16 @@ impl Request {
     Self::CreateKey,
     Self::RevokeKey,
     Self::ListKeys,
+    Self::RegisterApplication,
+    Self::RegisterShuffle,
+    Self::GetShuffle,
+    Self::SealShuffle,
+    Self::StoreSource,
+    Self::KeepSource,
+    Self::RemoveShuffle,
+    Self::SetShuffleLimits,
+    Self::ListShuffles,
+    Self::SurveyShuffle,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -823,8 +853,8 @@ impl Request {
       Self::ReservePush => Some("ReservePush"),
       Self::Push => Some("Push"),
       Self::CommitMap => Some("CommitMap"),
-      Self::FinalizeShuffle => Some("FinalizeShuffle"),
-      Self::ReadPartition => Some("ReadPartition"),
+      Self::FreezeShuffle => Some("FreezeShuffle"),
+      Self::ReadPartitions => Some("ReadPartitions"),
       Self::DropShuffle => Some("DropShuffle"),
       Self::SubmitJob => Some("SubmitJob"),
       Self::FinishJob => Some("FinishJob"),
@@ -845,6 +875,16 @@ impl Request {
       Self::CreateKey => Some("CreateKey"),
       Self::RevokeKey => Some("RevokeKey"),
       Self::ListKeys => Some("ListKeys"),
+      Self::RegisterApplication => Some("RegisterApplication"),
+      Self::RegisterShuffle => Some("RegisterShuffle"),
+      Self::GetShuffle => Some("GetShuffle"),
+      Self::SealShuffle => Some("SealShuffle"),
+      Self::StoreSource => Some("StoreSource"),
+      Self::KeepSource => Some("KeepSource"),
+      Self::RemoveShuffle => Some("RemoveShuffle"),
+      Self::SetShuffleLimits => Some("SetShuffleLimits"),
+      Self::ListShuffles => Some("ListShuffles"),
+      Self::SurveyShuffle => Some("SurveyShuffle"),
       _ => None,
     }
   }
@@ -951,8 +991,8 @@ pub enum RequestT {
   ReservePush(alloc::boxed::Box<ReservePushT>),
   Push(alloc::boxed::Box<PushT>),
   CommitMap(alloc::boxed::Box<CommitMapT>),
-  FinalizeShuffle(alloc::boxed::Box<FinalizeShuffleT>),
-  ReadPartition(alloc::boxed::Box<ReadPartitionT>),
+  FreezeShuffle(alloc::boxed::Box<FreezeShuffleT>),
+  ReadPartitions(alloc::boxed::Box<ReadPartitionsT>),
   DropShuffle(alloc::boxed::Box<DropShuffleT>),
   SubmitJob(alloc::boxed::Box<SubmitJobT>),
   FinishJob(alloc::boxed::Box<FinishJobT>),
@@ -973,6 +1013,16 @@ pub enum RequestT {
   CreateKey(alloc::boxed::Box<CreateKeyT>),
   RevokeKey(alloc::boxed::Box<RevokeKeyT>),
   ListKeys(alloc::boxed::Box<ListKeysT>),
+  RegisterApplication(alloc::boxed::Box<RegisterApplicationT>),
+  RegisterShuffle(alloc::boxed::Box<RegisterShuffleT>),
+  GetShuffle(alloc::boxed::Box<GetShuffleT>),
+  SealShuffle(alloc::boxed::Box<SealShuffleT>),
+  StoreSource(alloc::boxed::Box<StoreSourceT>),
+  KeepSource(alloc::boxed::Box<KeepSourceT>),
+  RemoveShuffle(alloc::boxed::Box<RemoveShuffleT>),
+  SetShuffleLimits(alloc::boxed::Box<SetShuffleLimitsT>),
+  ListShuffles(alloc::boxed::Box<ListShufflesT>),
+  SurveyShuffle(alloc::boxed::Box<SurveyShuffleT>),
 }
 impl Default for RequestT {
   fn default() -> Self {
@@ -1029,8 +1079,8 @@ impl RequestT {
       Self::ReservePush(_) => Request::ReservePush,
       Self::Push(_) => Request::Push,
       Self::CommitMap(_) => Request::CommitMap,
-      Self::FinalizeShuffle(_) => Request::FinalizeShuffle,
-      Self::ReadPartition(_) => Request::ReadPartition,
+      Self::FreezeShuffle(_) => Request::FreezeShuffle,
+      Self::ReadPartitions(_) => Request::ReadPartitions,
       Self::DropShuffle(_) => Request::DropShuffle,
       Self::SubmitJob(_) => Request::SubmitJob,
       Self::FinishJob(_) => Request::FinishJob,
@@ -1051,6 +1101,16 @@ impl RequestT {
       Self::CreateKey(_) => Request::CreateKey,
       Self::RevokeKey(_) => Request::RevokeKey,
       Self::ListKeys(_) => Request::ListKeys,
+      Self::RegisterApplication(_) => Request::RegisterApplication,
+      Self::RegisterShuffle(_) => Request::RegisterShuffle,
+      Self::GetShuffle(_) => Request::GetShuffle,
+      Self::SealShuffle(_) => Request::SealShuffle,
+      Self::StoreSource(_) => Request::StoreSource,
+      Self::KeepSource(_) => Request::KeepSource,
+      Self::RemoveShuffle(_) => Request::RemoveShuffle,
+      Self::SetShuffleLimits(_) => Request::SetShuffleLimits,
+      Self::ListShuffles(_) => Request::ListShuffles,
+      Self::SurveyShuffle(_) => Request::SurveyShuffle,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -1102,8 +1162,8 @@ impl RequestT {
       Self::ReservePush(v) => Some(v.pack(fbb).as_union_value()),
       Self::Push(v) => Some(v.pack(fbb).as_union_value()),
       Self::CommitMap(v) => Some(v.pack(fbb).as_union_value()),
-      Self::FinalizeShuffle(v) => Some(v.pack(fbb).as_union_value()),
-      Self::ReadPartition(v) => Some(v.pack(fbb).as_union_value()),
+      Self::FreezeShuffle(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ReadPartitions(v) => Some(v.pack(fbb).as_union_value()),
       Self::DropShuffle(v) => Some(v.pack(fbb).as_union_value()),
       Self::SubmitJob(v) => Some(v.pack(fbb).as_union_value()),
       Self::FinishJob(v) => Some(v.pack(fbb).as_union_value()),
@@ -1124,6 +1184,16 @@ impl RequestT {
       Self::CreateKey(v) => Some(v.pack(fbb).as_union_value()),
       Self::RevokeKey(v) => Some(v.pack(fbb).as_union_value()),
       Self::ListKeys(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RegisterApplication(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RegisterShuffle(v) => Some(v.pack(fbb).as_union_value()),
+      Self::GetShuffle(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SealShuffle(v) => Some(v.pack(fbb).as_union_value()),
+      Self::StoreSource(v) => Some(v.pack(fbb).as_union_value()),
+      Self::KeepSource(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RemoveShuffle(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SetShuffleLimits(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListShuffles(v) => Some(v.pack(fbb).as_union_value()),
+      Self::SurveyShuffle(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned AcquireLeaseT, setting the union to NONE.
@@ -2092,11 +2162,11 @@ impl RequestT {
   pub fn as_commit_map_mut(&mut self) -> Option<&mut CommitMapT> {
     if let Self::CommitMap(v) = self { Some(v.as_mut()) } else { None }
   }
-  /// If the union variant matches, return the owned FinalizeShuffleT, setting the union to NONE.
-  pub fn take_finalize_shuffle(&mut self) -> Option<alloc::boxed::Box<FinalizeShuffleT>> {
-    if let Self::FinalizeShuffle(_) = self {
+  /// If the union variant matches, return the owned FreezeShuffleT, setting the union to NONE.
+  pub fn take_freeze_shuffle(&mut self) -> Option<alloc::boxed::Box<FreezeShuffleT>> {
+    if let Self::FreezeShuffle(_) = self {
       let v = ::core::mem::replace(self, Self::NONE);
-      if let Self::FinalizeShuffle(w) = v {
+      if let Self::FreezeShuffle(w) = v {
         Some(w)
       } else {
         unreachable!()
@@ -2105,19 +2175,19 @@ impl RequestT {
       None
     }
   }
-  /// If the union variant matches, return a reference to the FinalizeShuffleT.
-  pub fn as_finalize_shuffle(&self) -> Option<&FinalizeShuffleT> {
-    if let Self::FinalizeShuffle(v) = self { Some(v.as_ref()) } else { None }
+  /// If the union variant matches, return a reference to the FreezeShuffleT.
+  pub fn as_freeze_shuffle(&self) -> Option<&FreezeShuffleT> {
+    if let Self::FreezeShuffle(v) = self { Some(v.as_ref()) } else { None }
   }
-  /// If the union variant matches, return a mutable reference to the FinalizeShuffleT.
-  pub fn as_finalize_shuffle_mut(&mut self) -> Option<&mut FinalizeShuffleT> {
-    if let Self::FinalizeShuffle(v) = self { Some(v.as_mut()) } else { None }
+  /// If the union variant matches, return a mutable reference to the FreezeShuffleT.
+  pub fn as_freeze_shuffle_mut(&mut self) -> Option<&mut FreezeShuffleT> {
+    if let Self::FreezeShuffle(v) = self { Some(v.as_mut()) } else { None }
   }
-  /// If the union variant matches, return the owned ReadPartitionT, setting the union to NONE.
-  pub fn take_read_partition(&mut self) -> Option<alloc::boxed::Box<ReadPartitionT>> {
-    if let Self::ReadPartition(_) = self {
+  /// If the union variant matches, return the owned ReadPartitionsT, setting the union to NONE.
+  pub fn take_read_partitions(&mut self) -> Option<alloc::boxed::Box<ReadPartitionsT>> {
+    if let Self::ReadPartitions(_) = self {
       let v = ::core::mem::replace(self, Self::NONE);
-      if let Self::ReadPartition(w) = v {
+      if let Self::ReadPartitions(w) = v {
         Some(w)
       } else {
         unreachable!()
@@ -2126,13 +2196,13 @@ impl RequestT {
       None
     }
   }
-  /// If the union variant matches, return a reference to the ReadPartitionT.
-  pub fn as_read_partition(&self) -> Option<&ReadPartitionT> {
-    if let Self::ReadPartition(v) = self { Some(v.as_ref()) } else { None }
+  /// If the union variant matches, return a reference to the ReadPartitionsT.
+  pub fn as_read_partitions(&self) -> Option<&ReadPartitionsT> {
+    if let Self::ReadPartitions(v) = self { Some(v.as_ref()) } else { None }
   }
-  /// If the union variant matches, return a mutable reference to the ReadPartitionT.
-  pub fn as_read_partition_mut(&mut self) -> Option<&mut ReadPartitionT> {
-    if let Self::ReadPartition(v) = self { Some(v.as_mut()) } else { None }
+  /// If the union variant matches, return a mutable reference to the ReadPartitionsT.
+  pub fn as_read_partitions_mut(&mut self) -> Option<&mut ReadPartitionsT> {
+    if let Self::ReadPartitions(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned DropShuffleT, setting the union to NONE.
   pub fn take_drop_shuffle(&mut self) -> Option<alloc::boxed::Box<DropShuffleT>> {
@@ -2554,14 +2624,224 @@ impl RequestT {
   pub fn as_list_keys_mut(&mut self) -> Option<&mut ListKeysT> {
     if let Self::ListKeys(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned RegisterApplicationT, setting the union to NONE.
+  pub fn take_register_application(&mut self) -> Option<alloc::boxed::Box<RegisterApplicationT>> {
+    if let Self::RegisterApplication(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RegisterApplication(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RegisterApplicationT.
+  pub fn as_register_application(&self) -> Option<&RegisterApplicationT> {
+    if let Self::RegisterApplication(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RegisterApplicationT.
+  pub fn as_register_application_mut(&mut self) -> Option<&mut RegisterApplicationT> {
+    if let Self::RegisterApplication(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RegisterShuffleT, setting the union to NONE.
+  pub fn take_register_shuffle(&mut self) -> Option<alloc::boxed::Box<RegisterShuffleT>> {
+    if let Self::RegisterShuffle(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RegisterShuffle(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RegisterShuffleT.
+  pub fn as_register_shuffle(&self) -> Option<&RegisterShuffleT> {
+    if let Self::RegisterShuffle(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RegisterShuffleT.
+  pub fn as_register_shuffle_mut(&mut self) -> Option<&mut RegisterShuffleT> {
+    if let Self::RegisterShuffle(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned GetShuffleT, setting the union to NONE.
+  pub fn take_get_shuffle(&mut self) -> Option<alloc::boxed::Box<GetShuffleT>> {
+    if let Self::GetShuffle(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::GetShuffle(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the GetShuffleT.
+  pub fn as_get_shuffle(&self) -> Option<&GetShuffleT> {
+    if let Self::GetShuffle(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the GetShuffleT.
+  pub fn as_get_shuffle_mut(&mut self) -> Option<&mut GetShuffleT> {
+    if let Self::GetShuffle(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SealShuffleT, setting the union to NONE.
+  pub fn take_seal_shuffle(&mut self) -> Option<alloc::boxed::Box<SealShuffleT>> {
+    if let Self::SealShuffle(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SealShuffle(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SealShuffleT.
+  pub fn as_seal_shuffle(&self) -> Option<&SealShuffleT> {
+    if let Self::SealShuffle(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SealShuffleT.
+  pub fn as_seal_shuffle_mut(&mut self) -> Option<&mut SealShuffleT> {
+    if let Self::SealShuffle(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned StoreSourceT, setting the union to NONE.
+  pub fn take_store_source(&mut self) -> Option<alloc::boxed::Box<StoreSourceT>> {
+    if let Self::StoreSource(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::StoreSource(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the StoreSourceT.
+  pub fn as_store_source(&self) -> Option<&StoreSourceT> {
+    if let Self::StoreSource(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the StoreSourceT.
+  pub fn as_store_source_mut(&mut self) -> Option<&mut StoreSourceT> {
+    if let Self::StoreSource(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned KeepSourceT, setting the union to NONE.
+  pub fn take_keep_source(&mut self) -> Option<alloc::boxed::Box<KeepSourceT>> {
+    if let Self::KeepSource(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::KeepSource(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the KeepSourceT.
+  pub fn as_keep_source(&self) -> Option<&KeepSourceT> {
+    if let Self::KeepSource(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the KeepSourceT.
+  pub fn as_keep_source_mut(&mut self) -> Option<&mut KeepSourceT> {
+    if let Self::KeepSource(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RemoveShuffleT, setting the union to NONE.
+  pub fn take_remove_shuffle(&mut self) -> Option<alloc::boxed::Box<RemoveShuffleT>> {
+    if let Self::RemoveShuffle(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RemoveShuffle(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RemoveShuffleT.
+  pub fn as_remove_shuffle(&self) -> Option<&RemoveShuffleT> {
+    if let Self::RemoveShuffle(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RemoveShuffleT.
+  pub fn as_remove_shuffle_mut(&mut self) -> Option<&mut RemoveShuffleT> {
+    if let Self::RemoveShuffle(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SetShuffleLimitsT, setting the union to NONE.
+  pub fn take_set_shuffle_limits(&mut self) -> Option<alloc::boxed::Box<SetShuffleLimitsT>> {
+    if let Self::SetShuffleLimits(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SetShuffleLimits(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SetShuffleLimitsT.
+  pub fn as_set_shuffle_limits(&self) -> Option<&SetShuffleLimitsT> {
+    if let Self::SetShuffleLimits(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SetShuffleLimitsT.
+  pub fn as_set_shuffle_limits_mut(&mut self) -> Option<&mut SetShuffleLimitsT> {
+    if let Self::SetShuffleLimits(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListShufflesT, setting the union to NONE.
+  pub fn take_list_shuffles(&mut self) -> Option<alloc::boxed::Box<ListShufflesT>> {
+    if let Self::ListShuffles(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListShuffles(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListShufflesT.
+  pub fn as_list_shuffles(&self) -> Option<&ListShufflesT> {
+    if let Self::ListShuffles(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListShufflesT.
+  pub fn as_list_shuffles_mut(&mut self) -> Option<&mut ListShufflesT> {
+    if let Self::ListShuffles(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SurveyShuffleT, setting the union to NONE.
+  pub fn take_survey_shuffle(&mut self) -> Option<alloc::boxed::Box<SurveyShuffleT>> {
+    if let Self::SurveyShuffle(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::SurveyShuffle(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SurveyShuffleT.
+  pub fn as_survey_shuffle(&self) -> Option<&SurveyShuffleT> {
+    if let Self::SurveyShuffle(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SurveyShuffleT.
+  pub fn as_survey_shuffle_mut(&mut self) -> Option<&mut SurveyShuffleT> {
+    if let Self::SurveyShuffle(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REPLY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_REPLY: u8 = 28;
+pub const ENUM_MAX_REPLY: u8 = 32;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_REPLY: [Reply; 29] = [
+pub const ENUM_VALUES_REPLY: [Reply; 33] = [
   Reply::NONE,
   Reply::Done,
   Reply::Failure,
@@ -2581,7 +2861,7 @@ pub const ENUM_VALUES_REPLY: [Reply; 29] = [
   Reply::TrashListing,
   Reply::Block,
   Reply::Grant,
-  Reply::Finalized,
+  Reply::Frozen,
   Reply::PartitionData,
   Reply::JobRecord,
   Reply::JobProgress,
@@ -2591,6 +2871,10 @@ pub const ENUM_VALUES_REPLY: [Reply; 29] = [
   Reply::View,
   Reply::Key,
   Reply::Keys,
+  Reply::Shuffle,
+  Reply::ShuffleReport,
+  Reply::Pushed,
+  Reply::Surveyed,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2617,7 +2901,7 @@ impl Reply {
   pub const TrashListing: Self = Self(16);
   pub const Block: Self = Self(17);
   pub const Grant: Self = Self(18);
-  pub const Finalized: Self = Self(19);
+  pub const Frozen: Self = Self(19);
   pub const PartitionData: Self = Self(20);
   pub const JobRecord: Self = Self(21);
   pub const JobProgress: Self = Self(22);
@@ -2627,9 +2911,13 @@ impl Reply {
   pub const View: Self = Self(26);
   pub const Key: Self = Self(27);
   pub const Keys: Self = Self(28);
+  pub const Shuffle: Self = Self(29);
+  pub const ShuffleReport: Self = Self(30);
+  pub const Pushed: Self = Self(31);
+  pub const Surveyed: Self = Self(32);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 28;
+  pub const ENUM_MAX: u8 = 32;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Done,
@@ -2650,7 +2938,7 @@ impl Reply {
     Self::TrashListing,
     Self::Block,
     Self::Grant,
-    Self::Finalized,
+    Self::Frozen,
     Self::PartitionData,
     Self::JobRecord,
     Self::JobProgress,
@@ -2660,6 +2948,10 @@ impl Reply {
     Self::View,
     Self::Key,
     Self::Keys,
+    Self::Shuffle,
+    Self::ShuffleReport,
+    Self::Pushed,
+    Self::Surveyed,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2683,7 +2975,7 @@ impl Reply {
       Self::TrashListing => Some("TrashListing"),
       Self::Block => Some("Block"),
       Self::Grant => Some("Grant"),
-      Self::Finalized => Some("Finalized"),
+      Self::Frozen => Some("Frozen"),
       Self::PartitionData => Some("PartitionData"),
       Self::JobRecord => Some("JobRecord"),
       Self::JobProgress => Some("JobProgress"),
@@ -2693,6 +2985,10 @@ impl Reply {
       Self::View => Some("View"),
       Self::Key => Some("Key"),
       Self::Keys => Some("Keys"),
+      Self::Shuffle => Some("Shuffle"),
+      Self::ShuffleReport => Some("ShuffleReport"),
+      Self::Pushed => Some("Pushed"),
+      Self::Surveyed => Some("Surveyed"),
       _ => None,
     }
   }
@@ -2771,7 +3067,7 @@ pub enum ReplyT {
   TrashListing(alloc::boxed::Box<TrashListingT>),
   Block(alloc::boxed::Box<BlockT>),
   Grant(alloc::boxed::Box<GrantT>),
-  Finalized(alloc::boxed::Box<FinalizedT>),
+  Frozen(alloc::boxed::Box<FrozenT>),
   PartitionData(alloc::boxed::Box<PartitionDataT>),
   JobRecord(alloc::boxed::Box<JobRecordT>),
   JobProgress(alloc::boxed::Box<JobProgressT>),
@@ -2781,6 +3077,10 @@ pub enum ReplyT {
   View(alloc::boxed::Box<ViewT>),
   Key(alloc::boxed::Box<KeyT>),
   Keys(alloc::boxed::Box<KeysT>),
+  Shuffle(alloc::boxed::Box<ShuffleT>),
+  ShuffleReport(alloc::boxed::Box<ShuffleReportT>),
+  Pushed(alloc::boxed::Box<PushedT>),
+  Surveyed(alloc::boxed::Box<SurveyedT>),
 }
 impl Default for ReplyT {
   fn default() -> Self {
@@ -2809,7 +3109,7 @@ impl ReplyT {
       Self::TrashListing(_) => Reply::TrashListing,
       Self::Block(_) => Reply::Block,
       Self::Grant(_) => Reply::Grant,
-      Self::Finalized(_) => Reply::Finalized,
+      Self::Frozen(_) => Reply::Frozen,
       Self::PartitionData(_) => Reply::PartitionData,
       Self::JobRecord(_) => Reply::JobRecord,
       Self::JobProgress(_) => Reply::JobProgress,
@@ -2819,6 +3119,10 @@ impl ReplyT {
       Self::View(_) => Reply::View,
       Self::Key(_) => Reply::Key,
       Self::Keys(_) => Reply::Keys,
+      Self::Shuffle(_) => Reply::Shuffle,
+      Self::ShuffleReport(_) => Reply::ShuffleReport,
+      Self::Pushed(_) => Reply::Pushed,
+      Self::Surveyed(_) => Reply::Surveyed,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -2842,7 +3146,7 @@ impl ReplyT {
       Self::TrashListing(v) => Some(v.pack(fbb).as_union_value()),
       Self::Block(v) => Some(v.pack(fbb).as_union_value()),
       Self::Grant(v) => Some(v.pack(fbb).as_union_value()),
-      Self::Finalized(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Frozen(v) => Some(v.pack(fbb).as_union_value()),
       Self::PartitionData(v) => Some(v.pack(fbb).as_union_value()),
       Self::JobRecord(v) => Some(v.pack(fbb).as_union_value()),
       Self::JobProgress(v) => Some(v.pack(fbb).as_union_value()),
@@ -2852,6 +3156,10 @@ impl ReplyT {
       Self::View(v) => Some(v.pack(fbb).as_union_value()),
       Self::Key(v) => Some(v.pack(fbb).as_union_value()),
       Self::Keys(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Shuffle(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ShuffleReport(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Pushed(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Surveyed(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned DoneT, setting the union to NONE.
@@ -3232,11 +3540,11 @@ impl ReplyT {
   pub fn as_grant_mut(&mut self) -> Option<&mut GrantT> {
     if let Self::Grant(v) = self { Some(v.as_mut()) } else { None }
   }
-  /// If the union variant matches, return the owned FinalizedT, setting the union to NONE.
-  pub fn take_finalized(&mut self) -> Option<alloc::boxed::Box<FinalizedT>> {
-    if let Self::Finalized(_) = self {
+  /// If the union variant matches, return the owned FrozenT, setting the union to NONE.
+  pub fn take_frozen(&mut self) -> Option<alloc::boxed::Box<FrozenT>> {
+    if let Self::Frozen(_) = self {
       let v = ::core::mem::replace(self, Self::NONE);
-      if let Self::Finalized(w) = v {
+      if let Self::Frozen(w) = v {
         Some(w)
       } else {
         unreachable!()
@@ -3245,13 +3553,13 @@ impl ReplyT {
       None
     }
   }
-  /// If the union variant matches, return a reference to the FinalizedT.
-  pub fn as_finalized(&self) -> Option<&FinalizedT> {
-    if let Self::Finalized(v) = self { Some(v.as_ref()) } else { None }
+  /// If the union variant matches, return a reference to the FrozenT.
+  pub fn as_frozen(&self) -> Option<&FrozenT> {
+    if let Self::Frozen(v) = self { Some(v.as_ref()) } else { None }
   }
-  /// If the union variant matches, return a mutable reference to the FinalizedT.
-  pub fn as_finalized_mut(&mut self) -> Option<&mut FinalizedT> {
-    if let Self::Finalized(v) = self { Some(v.as_mut()) } else { None }
+  /// If the union variant matches, return a mutable reference to the FrozenT.
+  pub fn as_frozen_mut(&mut self) -> Option<&mut FrozenT> {
+    if let Self::Frozen(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned PartitionDataT, setting the union to NONE.
   pub fn take_partition_data(&mut self) -> Option<alloc::boxed::Box<PartitionDataT>> {
@@ -3441,6 +3749,90 @@ impl ReplyT {
   /// If the union variant matches, return a mutable reference to the KeysT.
   pub fn as_keys_mut(&mut self) -> Option<&mut KeysT> {
     if let Self::Keys(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ShuffleT, setting the union to NONE.
+  pub fn take_shuffle(&mut self) -> Option<alloc::boxed::Box<ShuffleT>> {
+    if let Self::Shuffle(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Shuffle(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ShuffleT.
+  pub fn as_shuffle(&self) -> Option<&ShuffleT> {
+    if let Self::Shuffle(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ShuffleT.
+  pub fn as_shuffle_mut(&mut self) -> Option<&mut ShuffleT> {
+    if let Self::Shuffle(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ShuffleReportT, setting the union to NONE.
+  pub fn take_shuffle_report(&mut self) -> Option<alloc::boxed::Box<ShuffleReportT>> {
+    if let Self::ShuffleReport(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ShuffleReport(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ShuffleReportT.
+  pub fn as_shuffle_report(&self) -> Option<&ShuffleReportT> {
+    if let Self::ShuffleReport(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ShuffleReportT.
+  pub fn as_shuffle_report_mut(&mut self) -> Option<&mut ShuffleReportT> {
+    if let Self::ShuffleReport(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PushedT, setting the union to NONE.
+  pub fn take_pushed(&mut self) -> Option<alloc::boxed::Box<PushedT>> {
+    if let Self::Pushed(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Pushed(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PushedT.
+  pub fn as_pushed(&self) -> Option<&PushedT> {
+    if let Self::Pushed(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PushedT.
+  pub fn as_pushed_mut(&mut self) -> Option<&mut PushedT> {
+    if let Self::Pushed(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned SurveyedT, setting the union to NONE.
+  pub fn take_surveyed(&mut self) -> Option<alloc::boxed::Box<SurveyedT>> {
+    if let Self::Surveyed(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Surveyed(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the SurveyedT.
+  pub fn as_surveyed(&self) -> Option<&SurveyedT> {
+    if let Self::Surveyed(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the SurveyedT.
+  pub fn as_surveyed_mut(&mut self) -> Option<&mut SurveyedT> {
+    if let Self::Surveyed(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 // struct BlockName, aligned to 8
@@ -4965,6 +5357,7 @@ impl LayoutT {
   }
 }
 
+/// The owner is an application's lease. Generation zero is for a task's own scratch, which the master does not know.
 // struct ShuffleName, aligned to 8
 #[repr(transparent)]
 #[derive(Clone, Copy, PartialEq)]
@@ -5602,6 +5995,992 @@ impl PartitionTallyT {
     PartitionTally::new(
       self.partition,
       &self.tally.pack(),
+    )
+  }
+}
+
+// struct Span, aligned to 4
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Span(pub [u8; 8]);
+impl Default for Span { 
+  fn default() -> Self { 
+    Self([0; 8])
+  }
+}
+impl ::core::fmt::Debug for Span {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Span")
+      .field("start", &self.start())
+      .field("end", &self.end())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Span {}
+impl<'a> ::flatbuffers::Follow<'a> for Span {
+  type Inner = &'a Span;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Span>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Span {
+  type Inner = &'a Span;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Span>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Span {
+    type Output = Span;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Span as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(4)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Span {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Span {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    start: u32,
+    end: u32,
+  ) -> Self {
+    let mut s = Self([0; 8]);
+    s.set_start(start);
+    s.set_end(end);
+    s
+  }
+
+  pub fn start(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_start(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn end(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[4..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_end(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[4..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> SpanT {
+    SpanT {
+      start: self.start(),
+      end: self.end(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct SpanT {
+  pub start: u32,
+  pub end: u32,
+}
+impl SpanT {
+  pub fn pack(&self) -> Span {
+    Span::new(
+      self.start,
+      self.end,
+    )
+  }
+}
+
+/// The first two are as of now, and the rest count up.
+// struct ShuffleUsage, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct ShuffleUsage(pub [u8; 88]);
+impl Default for ShuffleUsage { 
+  fn default() -> Self { 
+    Self([0; 88])
+  }
+}
+impl ::core::fmt::Debug for ShuffleUsage {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("ShuffleUsage")
+      .field("memory_bytes", &self.memory_bytes())
+      .field("disk_bytes", &self.disk_bytes())
+      .field("pushed_bytes", &self.pushed_bytes())
+      .field("read_bytes", &self.read_bytes())
+      .field("spills", &self.spills())
+      .field("disk_writes", &self.disk_writes())
+      .field("disk_written_bytes", &self.disk_written_bytes())
+      .field("disk_reads", &self.disk_reads())
+      .field("disk_read_bytes", &self.disk_read_bytes())
+      .field("stalls", &self.stalls())
+      .field("switches", &self.switches())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for ShuffleUsage {}
+impl<'a> ::flatbuffers::Follow<'a> for ShuffleUsage {
+  type Inner = &'a ShuffleUsage;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a ShuffleUsage>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a ShuffleUsage {
+  type Inner = &'a ShuffleUsage;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<ShuffleUsage>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for ShuffleUsage {
+    type Output = ShuffleUsage;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const ShuffleUsage as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for ShuffleUsage {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> ShuffleUsage {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    memory_bytes: u64,
+    disk_bytes: u64,
+    pushed_bytes: u64,
+    read_bytes: u64,
+    spills: u64,
+    disk_writes: u64,
+    disk_written_bytes: u64,
+    disk_reads: u64,
+    disk_read_bytes: u64,
+    stalls: u64,
+    switches: u64,
+  ) -> Self {
+    let mut s = Self([0; 88]);
+    s.set_memory_bytes(memory_bytes);
+    s.set_disk_bytes(disk_bytes);
+    s.set_pushed_bytes(pushed_bytes);
+    s.set_read_bytes(read_bytes);
+    s.set_spills(spills);
+    s.set_disk_writes(disk_writes);
+    s.set_disk_written_bytes(disk_written_bytes);
+    s.set_disk_reads(disk_reads);
+    s.set_disk_read_bytes(disk_read_bytes);
+    s.set_stalls(stalls);
+    s.set_switches(switches);
+    s
+  }
+
+  pub fn memory_bytes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_memory_bytes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn disk_bytes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_disk_bytes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn pushed_bytes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_pushed_bytes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn read_bytes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_read_bytes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn spills(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[32..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_spills(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[32..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn disk_writes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[40..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_disk_writes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[40..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn disk_written_bytes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[48..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_disk_written_bytes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[48..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn disk_reads(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[56..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_disk_reads(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[56..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn disk_read_bytes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[64..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_disk_read_bytes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[64..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  /// Pushes that had to wait for memory.
+  pub fn stalls(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[72..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_stalls(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[72..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  /// Pushes that came here from another worker.
+  pub fn switches(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[80..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_switches(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[80..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> ShuffleUsageT {
+    ShuffleUsageT {
+      memory_bytes: self.memory_bytes(),
+      disk_bytes: self.disk_bytes(),
+      pushed_bytes: self.pushed_bytes(),
+      read_bytes: self.read_bytes(),
+      spills: self.spills(),
+      disk_writes: self.disk_writes(),
+      disk_written_bytes: self.disk_written_bytes(),
+      disk_reads: self.disk_reads(),
+      disk_read_bytes: self.disk_read_bytes(),
+      stalls: self.stalls(),
+      switches: self.switches(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct ShuffleUsageT {
+  pub memory_bytes: u64,
+  pub disk_bytes: u64,
+  pub pushed_bytes: u64,
+  pub read_bytes: u64,
+  pub spills: u64,
+  pub disk_writes: u64,
+  pub disk_written_bytes: u64,
+  pub disk_reads: u64,
+  pub disk_read_bytes: u64,
+  pub stalls: u64,
+  pub switches: u64,
+}
+impl ShuffleUsageT {
+  pub fn pack(&self) -> ShuffleUsage {
+    ShuffleUsage::new(
+      self.memory_bytes,
+      self.disk_bytes,
+      self.pushed_bytes,
+      self.read_bytes,
+      self.spills,
+      self.disk_writes,
+      self.disk_written_bytes,
+      self.disk_reads,
+      self.disk_read_bytes,
+      self.stalls,
+      self.switches,
+    )
+  }
+}
+
+// struct HeldShuffle, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct HeldShuffle(pub [u8; 112]);
+impl Default for HeldShuffle { 
+  fn default() -> Self { 
+    Self([0; 112])
+  }
+}
+impl ::core::fmt::Debug for HeldShuffle {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("HeldShuffle")
+      .field("name", &self.name())
+      .field("usage", &self.usage())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for HeldShuffle {}
+impl<'a> ::flatbuffers::Follow<'a> for HeldShuffle {
+  type Inner = &'a HeldShuffle;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a HeldShuffle>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a HeldShuffle {
+  type Inner = &'a HeldShuffle;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<HeldShuffle>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for HeldShuffle {
+    type Output = HeldShuffle;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const HeldShuffle as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for HeldShuffle {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> HeldShuffle {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    name: &ShuffleName,
+    usage: &ShuffleUsage,
+  ) -> Self {
+    let mut s = Self([0; 112]);
+    s.set_name(name);
+    s.set_usage(usage);
+    s
+  }
+
+  pub fn name(&self) -> &ShuffleName {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const ShuffleName) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_name(&mut self, x: &ShuffleName) {
+    self.0[0..0 + 24].copy_from_slice(&x.0)
+  }
+
+  pub fn usage(&self) -> &ShuffleUsage {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[24..].as_ptr() as *const ShuffleUsage) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_usage(&mut self, x: &ShuffleUsage) {
+    self.0[24..24 + 88].copy_from_slice(&x.0)
+  }
+
+  pub fn unpack(&self) -> HeldShuffleT {
+    HeldShuffleT {
+      name: self.name().unpack(),
+      usage: self.usage().unpack(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct HeldShuffleT {
+  pub name: ShuffleNameT,
+  pub usage: ShuffleUsageT,
+}
+impl HeldShuffleT {
+  pub fn pack(&self) -> HeldShuffle {
+    HeldShuffle::new(
+      &self.name.pack(),
+      &self.usage.pack(),
+    )
+  }
+}
+
+/// `nonce` tells two writers apart that were given the same attempt.
+// struct Writer, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Writer(pub [u8; 16]);
+impl Default for Writer { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Writer {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Writer")
+      .field("attempt", &self.attempt())
+      .field("nonce", &self.nonce())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Writer {}
+impl<'a> ::flatbuffers::Follow<'a> for Writer {
+  type Inner = &'a Writer;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Writer>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Writer {
+  type Inner = &'a Writer;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Writer>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Writer {
+    type Output = Writer;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Writer as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Writer {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Writer {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    attempt: &MapAttempt,
+    nonce: u64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_attempt(attempt);
+    s.set_nonce(nonce);
+    s
+  }
+
+  pub fn attempt(&self) -> &MapAttempt {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const MapAttempt) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_attempt(&mut self, x: &MapAttempt) {
+    self.0[0..0 + 8].copy_from_slice(&x.0)
+  }
+
+  pub fn nonce(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_nonce(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> WriterT {
+    WriterT {
+      attempt: self.attempt().unpack(),
+      nonce: self.nonce(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct WriterT {
+  pub attempt: MapAttemptT,
+  pub nonce: u64,
+}
+impl WriterT {
+  pub fn pack(&self) -> Writer {
+    Writer::new(
+      &self.attempt.pack(),
+      self.nonce,
+    )
+  }
+}
+
+// struct CommittedMap, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct CommittedMap(pub [u8; 24]);
+impl Default for CommittedMap { 
+  fn default() -> Self { 
+    Self([0; 24])
+  }
+}
+impl ::core::fmt::Debug for CommittedMap {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("CommittedMap")
+      .field("writer", &self.writer())
+      .field("workers", &self.workers())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for CommittedMap {}
+impl<'a> ::flatbuffers::Follow<'a> for CommittedMap {
+  type Inner = &'a CommittedMap;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a CommittedMap>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a CommittedMap {
+  type Inner = &'a CommittedMap;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<CommittedMap>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for CommittedMap {
+    type Output = CommittedMap;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const CommittedMap as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for CommittedMap {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> CommittedMap {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    writer: &Writer,
+    workers: u32,
+  ) -> Self {
+    let mut s = Self([0; 24]);
+    s.set_writer(writer);
+    s.set_workers(workers);
+    s
+  }
+
+  pub fn writer(&self) -> &Writer {
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid struct in this slot
+    unsafe { &*(self.0[0..].as_ptr() as *const Writer) }
+  }
+
+  #[allow(clippy::identity_op)]
+  pub fn set_writer(&mut self, x: &Writer) {
+    self.0[0..0 + 16].copy_from_slice(&x.0)
+  }
+
+  pub fn workers(&self) -> u32 {
+    let mut mem = ::core::mem::MaybeUninit::<<u32 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_workers(&mut self, x: u32) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u32 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> CommittedMapT {
+    CommittedMapT {
+      writer: self.writer().unpack(),
+      workers: self.workers(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct CommittedMapT {
+  pub writer: WriterT,
+  pub workers: u32,
+}
+impl CommittedMapT {
+  pub fn pack(&self) -> CommittedMap {
+    CommittedMap::new(
+      &self.writer.pack(),
+      self.workers,
     )
   }
 }
@@ -12335,6 +13714,8 @@ impl<'a> Heartbeat<'a> {
   pub const VT_QUIET_DISKS: ::flatbuffers::VOffsetT = 24;
   pub const VT_RETIRED_DISKS: ::flatbuffers::VOffsetT = 26;
   pub const VT_REVOKED_KEYS: ::flatbuffers::VOffsetT = 28;
+  pub const VT_SHUFFLES: ::flatbuffers::VOffsetT = 30;
+  pub const VT_SHUFFLE_MEMORY_BYTES: ::flatbuffers::VOffsetT = 32;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12346,10 +13727,12 @@ impl<'a> Heartbeat<'a> {
     args: &'args HeartbeatArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Heartbeat<'bldr>> {
     let mut builder = HeartbeatBuilder::new(_fbb);
+    builder.add_shuffle_memory_bytes(args.shuffle_memory_bytes);
     if let Some(x) = args.revoked_keys { builder.add_revoked_keys(x); }
     builder.add_sequence(args.sequence);
     builder.add_session(args.session);
     builder.add_node(args.node);
+    if let Some(x) = args.shuffles { builder.add_shuffles(x); }
     if let Some(x) = args.retired_disks { builder.add_retired_disks(x); }
     if let Some(x) = args.quiet_disks { builder.add_quiet_disks(x); }
     builder.add_open_blocks(args.open_blocks);
@@ -12394,6 +13777,10 @@ impl<'a> Heartbeat<'a> {
       x.into_iter().collect()
     };
     let revoked_keys = self.revoked_keys();
+    let shuffles = self.shuffles().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let shuffle_memory_bytes = self.shuffle_memory_bytes();
     HeartbeatT {
       node,
       session,
@@ -12408,6 +13795,8 @@ impl<'a> Heartbeat<'a> {
       quiet_disks,
       retired_disks,
       revoked_keys,
+      shuffles,
+      shuffle_memory_bytes,
     }
   }
 
@@ -12462,7 +13851,7 @@ impl<'a> Heartbeat<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, CopyOutcome>>>(Heartbeat::VT_COPIES, None).unwrap()}
   }
-  /// The leases that the node holds shuffles or task hosts for.
+  /// The leases that the node holds coordinators or task hosts for.
   #[inline]
   pub fn owners(&self) -> ::flatbuffers::Vector<'a, u64> {
     // Safety:
@@ -12508,6 +13897,20 @@ impl<'a> Heartbeat<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Heartbeat::VT_REVOKED_KEYS, None)}
   }
+  #[inline]
+  pub fn shuffles(&self) -> Option<::flatbuffers::Vector<'a, HeldShuffle>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, HeldShuffle>>>(Heartbeat::VT_SHUFFLES, None)}
+  }
+  #[inline]
+  pub fn shuffle_memory_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Heartbeat::VT_SHUFFLE_MEMORY_BYTES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Heartbeat<'_> {
@@ -12529,6 +13932,8 @@ impl ::flatbuffers::Verifiable for Heartbeat<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u16>>>("quiet_disks", Self::VT_QUIET_DISKS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("retired_disks", Self::VT_RETIRED_DISKS, true)?
      .visit_field::<u64>("revoked_keys", Self::VT_REVOKED_KEYS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, HeldShuffle>>>("shuffles", Self::VT_SHUFFLES, false)?
+     .visit_field::<u64>("shuffle_memory_bytes", Self::VT_SHUFFLE_MEMORY_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -12547,6 +13952,8 @@ pub struct HeartbeatArgs<'a> {
     pub quiet_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u16>>>,
     pub retired_disks: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub revoked_keys: Option<u64>,
+    pub shuffles: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, HeldShuffle>>>,
+    pub shuffle_memory_bytes: u64,
 }
 impl<'a> Default for HeartbeatArgs<'a> {
   #[inline]
@@ -12565,6 +13972,8 @@ impl<'a> Default for HeartbeatArgs<'a> {
       quiet_disks: None, // required field
       retired_disks: None, // required field
       revoked_keys: None,
+      shuffles: None,
+      shuffle_memory_bytes: 0,
     }
   }
 }
@@ -12627,6 +14036,14 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> HeartbeatBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<u64>(Heartbeat::VT_REVOKED_KEYS, revoked_keys);
   }
   #[inline]
+  pub fn add_shuffles(&mut self, shuffles: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , HeldShuffle>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Heartbeat::VT_SHUFFLES, shuffles);
+  }
+  #[inline]
+  pub fn add_shuffle_memory_bytes(&mut self, shuffle_memory_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Heartbeat::VT_SHUFFLE_MEMORY_BYTES, shuffle_memory_bytes, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> HeartbeatBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     HeartbeatBuilder {
@@ -12663,6 +14080,8 @@ impl ::core::fmt::Debug for Heartbeat<'_> {
       ds.field("quiet_disks", &self.quiet_disks());
       ds.field("retired_disks", &self.retired_disks());
       ds.field("revoked_keys", &self.revoked_keys());
+      ds.field("shuffles", &self.shuffles());
+      ds.field("shuffle_memory_bytes", &self.shuffle_memory_bytes());
       ds.finish()
   }
 }
@@ -12681,6 +14100,8 @@ pub struct HeartbeatT {
   pub quiet_disks: alloc::vec::Vec<u16>,
   pub retired_disks: alloc::vec::Vec<u64>,
   pub revoked_keys: Option<u64>,
+  pub shuffles: Option<alloc::vec::Vec<HeldShuffleT>>,
+  pub shuffle_memory_bytes: u64,
 }
 impl Default for HeartbeatT {
   fn default() -> Self {
@@ -12698,6 +14119,8 @@ impl Default for HeartbeatT {
       quiet_disks: Default::default(),
       retired_disks: Default::default(),
       revoked_keys: None,
+      shuffles: None,
+      shuffle_memory_bytes: 0,
     }
   }
 }
@@ -12737,6 +14160,10 @@ impl HeartbeatT {
       _fbb.create_vector(x)
     });
     let revoked_keys = self.revoked_keys;
+    let shuffles = self.shuffles.as_ref().map(|x|{
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
+    });
+    let shuffle_memory_bytes = self.shuffle_memory_bytes;
     Heartbeat::create(_fbb, &HeartbeatArgs{
       node,
       session,
@@ -12751,6 +14178,8 @@ impl HeartbeatT {
       quiet_disks,
       retired_disks,
       revoked_keys,
+      shuffles,
+      shuffle_memory_bytes,
     })
   }
 }
@@ -12985,6 +14414,9 @@ impl<'a> Orders<'a> {
   pub const VT_RECLAIM: ::flatbuffers::VOffsetT = 18;
   pub const VT_MEMBERS: ::flatbuffers::VOffsetT = 20;
   pub const VT_REVOKED_KEYS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_DROP_SHUFFLES: ::flatbuffers::VOffsetT = 24;
+  pub const VT_OVER_QUOTA: ::flatbuffers::VOffsetT = 26;
+  pub const VT_SHUFFLE_DISK_PERCENT: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -12997,6 +14429,8 @@ impl<'a> Orders<'a> {
   ) -> ::flatbuffers::WIPOffset<Orders<'bldr>> {
     let mut builder = OrdersBuilder::new(_fbb);
     builder.add_term(args.term);
+    if let Some(x) = args.over_quota { builder.add_over_quota(x); }
+    if let Some(x) = args.drop_shuffles { builder.add_drop_shuffles(x); }
     if let Some(x) = args.revoked_keys { builder.add_revoked_keys(x); }
     if let Some(x) = args.members { builder.add_members(x); }
     if let Some(x) = args.retired_disks { builder.add_retired_disks(x); }
@@ -13004,6 +14438,7 @@ impl<'a> Orders<'a> {
     if let Some(x) = args.ended_owners { builder.add_ended_owners(x); }
     if let Some(x) = args.copy { builder.add_copy(x); }
     if let Some(x) = args.delete { builder.add_delete(x); }
+    builder.add_shuffle_disk_percent(args.shuffle_disk_percent);
     builder.add_reclaim(args.reclaim);
     builder.add_send_report(args.send_report);
     builder.finish()
@@ -13040,6 +14475,13 @@ impl<'a> Orders<'a> {
     let revoked_keys = self.revoked_keys().map(|x| {
       x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
     });
+    let drop_shuffles = self.drop_shuffles().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
+    let over_quota = self.over_quota().map(|x| {
+      x.into_iter().collect()
+    });
+    let shuffle_disk_percent = self.shuffle_disk_percent();
     OrdersT {
       term,
       send_report,
@@ -13051,6 +14493,9 @@ impl<'a> Orders<'a> {
       reclaim,
       members,
       revoked_keys,
+      drop_shuffles,
+      over_quota,
+      shuffle_disk_percent,
     }
   }
 
@@ -13128,6 +14573,28 @@ impl<'a> Orders<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>(Orders::VT_REVOKED_KEYS, None)}
   }
+  #[inline]
+  pub fn drop_shuffles(&self) -> Option<::flatbuffers::Vector<'a, ShuffleName>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ShuffleName>>>(Orders::VT_DROP_SHUFFLES, None)}
+  }
+  /// The applications whose pushes are refused.
+  #[inline]
+  pub fn over_quota(&self) -> Option<::flatbuffers::Vector<'a, u64>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u64>>>(Orders::VT_OVER_QUOTA, None)}
+  }
+  #[inline]
+  pub fn shuffle_disk_percent(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Orders::VT_SHUFFLE_DISK_PERCENT, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Orders<'_> {
@@ -13146,6 +14613,9 @@ impl ::flatbuffers::Verifiable for Orders<'_> {
      .visit_field::<bool>("reclaim", Self::VT_RECLAIM, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("members", Self::VT_MEMBERS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("revoked_keys", Self::VT_REVOKED_KEYS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ShuffleName>>>("drop_shuffles", Self::VT_DROP_SHUFFLES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("over_quota", Self::VT_OVER_QUOTA, false)?
+     .visit_field::<u8>("shuffle_disk_percent", Self::VT_SHUFFLE_DISK_PERCENT, false)?
      .finish();
     Ok(())
   }
@@ -13161,6 +14631,9 @@ pub struct OrdersArgs<'a> {
     pub reclaim: bool,
     pub members: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub revoked_keys: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
+    pub drop_shuffles: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ShuffleName>>>,
+    pub over_quota: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
+    pub shuffle_disk_percent: u8,
 }
 impl<'a> Default for OrdersArgs<'a> {
   #[inline]
@@ -13176,6 +14649,9 @@ impl<'a> Default for OrdersArgs<'a> {
       reclaim: false,
       members: None, // required field
       revoked_keys: None,
+      drop_shuffles: None,
+      over_quota: None,
+      shuffle_disk_percent: 0,
     }
   }
 }
@@ -13226,6 +14702,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OrdersBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_REVOKED_KEYS, revoked_keys);
   }
   #[inline]
+  pub fn add_drop_shuffles(&mut self, drop_shuffles: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ShuffleName>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_DROP_SHUFFLES, drop_shuffles);
+  }
+  #[inline]
+  pub fn add_over_quota(&mut self, over_quota: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u64>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_OVER_QUOTA, over_quota);
+  }
+  #[inline]
+  pub fn add_shuffle_disk_percent(&mut self, shuffle_disk_percent: u8) {
+    self.fbb_.push_slot::<u8>(Orders::VT_SHUFFLE_DISK_PERCENT, shuffle_disk_percent, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OrdersBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OrdersBuilder {
@@ -13259,6 +14747,9 @@ impl ::core::fmt::Debug for Orders<'_> {
       ds.field("reclaim", &self.reclaim());
       ds.field("members", &self.members());
       ds.field("revoked_keys", &self.revoked_keys());
+      ds.field("drop_shuffles", &self.drop_shuffles());
+      ds.field("over_quota", &self.over_quota());
+      ds.field("shuffle_disk_percent", &self.shuffle_disk_percent());
       ds.finish()
   }
 }
@@ -13274,6 +14765,9 @@ pub struct OrdersT {
   pub reclaim: bool,
   pub members: alloc::vec::Vec<alloc::string::String>,
   pub revoked_keys: Option<alloc::vec::Vec<alloc::string::String>>,
+  pub drop_shuffles: Option<alloc::vec::Vec<ShuffleNameT>>,
+  pub over_quota: Option<alloc::vec::Vec<u64>>,
+  pub shuffle_disk_percent: u8,
 }
 impl Default for OrdersT {
   fn default() -> Self {
@@ -13288,6 +14782,9 @@ impl Default for OrdersT {
       reclaim: false,
       members: Default::default(),
       revoked_keys: None,
+      drop_shuffles: None,
+      over_quota: None,
+      shuffle_disk_percent: 0,
     }
   }
 }
@@ -13326,6 +14823,13 @@ impl OrdersT {
     let revoked_keys = self.revoked_keys.as_ref().map(|x|{
       let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
+    let drop_shuffles = self.drop_shuffles.as_ref().map(|x|{
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
+    });
+    let over_quota = self.over_quota.as_ref().map(|x|{
+      _fbb.create_vector(x)
+    });
+    let shuffle_disk_percent = self.shuffle_disk_percent;
     Orders::create(_fbb, &OrdersArgs{
       term,
       send_report,
@@ -13337,6 +14841,9 @@ impl OrdersT {
       reclaim,
       members,
       revoked_keys,
+      drop_shuffles,
+      over_quota,
+      shuffle_disk_percent,
     })
   }
 }
@@ -20905,9 +22412,1913 @@ impl VerifyBlockT {
     })
   }
 }
+pub enum WorkerOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The home of the partitions from the last worker's end to its own. One with none is a spare.
+pub struct Worker<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Worker<'a> {
+  type Inner = Worker<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Worker<'a> {
+  pub const VT_PLACE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PARTITIONS_END: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Worker { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args WorkerArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Worker<'bldr>> {
+    let mut builder = WorkerBuilder::new(_fbb);
+    builder.add_partitions_end(args.partitions_end);
+    if let Some(x) = args.place { builder.add_place(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> WorkerT {
+    let place = {
+      let x = self.place();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    let partitions_end = self.partitions_end();
+    WorkerT {
+      place,
+      partitions_end,
+    }
+  }
+
+  #[inline]
+  pub fn place(&self) -> Place<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Place>>(Worker::VT_PLACE, None).unwrap()}
+  }
+  #[inline]
+  pub fn partitions_end(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Worker::VT_PARTITIONS_END, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Worker<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Place>>("place", Self::VT_PLACE, true)?
+     .visit_field::<u32>("partitions_end", Self::VT_PARTITIONS_END, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct WorkerArgs<'a> {
+    pub place: Option<::flatbuffers::WIPOffset<Place<'a>>>,
+    pub partitions_end: u32,
+}
+impl<'a> Default for WorkerArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    WorkerArgs {
+      place: None, // required field
+      partitions_end: 0,
+    }
+  }
+}
+
+pub struct WorkerBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> WorkerBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_place(&mut self, place: ::flatbuffers::WIPOffset<Place<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Place>>(Worker::VT_PLACE, place);
+  }
+  #[inline]
+  pub fn add_partitions_end(&mut self, partitions_end: u32) {
+    self.fbb_.push_slot::<u32>(Worker::VT_PARTITIONS_END, partitions_end, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> WorkerBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    WorkerBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Worker<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Worker::VT_PLACE,"place");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Worker<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Worker");
+      ds.field("place", &self.place());
+      ds.field("partitions_end", &self.partitions_end());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct WorkerT {
+  pub place: alloc::boxed::Box<PlaceT>,
+  pub partitions_end: u32,
+}
+impl Default for WorkerT {
+  fn default() -> Self {
+    Self {
+      place: Default::default(),
+      partitions_end: 0,
+    }
+  }
+}
+impl WorkerT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Worker<'b>> {
+    let place = Some({
+      let x = &self.place;
+      x.pack(_fbb)
+    });
+    let partitions_end = self.partitions_end;
+    Worker::create(_fbb, &WorkerArgs{
+      place,
+      partitions_end,
+    })
+  }
+}
+pub enum SourceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What one worker has of a range of a finalized shuffle. With replicas, that is in two files of blocks instead.
+pub struct Source<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Source<'a> {
+  type Inner = Source<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Source<'a> {
+  pub const VT_WORKER: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 8;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Source { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SourceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Source<'bldr>> {
+    let mut builder = SourceBuilder::new(_fbb);
+    if let Some(x) = args.index { builder.add_index(x); }
+    if let Some(x) = args.data { builder.add_data(x); }
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.add_worker(args.worker);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SourceT {
+    let worker = self.worker();
+    let partitions = {
+      let x = self.partitions();
+      x.unpack()
+    };
+    let data = self.data().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
+    let index = self.index().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
+    SourceT {
+      worker,
+      partitions,
+      data,
+      index,
+    }
+  }
+
+  #[inline]
+  pub fn worker(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Source::VT_WORKER, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn partitions(&self) -> &'a Span {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Span>(Source::VT_PARTITIONS, None).unwrap()}
+  }
+  #[inline]
+  pub fn data(&self) -> Option<Part<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Part>>(Source::VT_DATA, None)}
+  }
+  #[inline]
+  pub fn index(&self) -> Option<Part<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Part>>(Source::VT_INDEX, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Source<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u32>("worker", Self::VT_WORKER, false)?
+     .visit_field::<Span>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Part>>("data", Self::VT_DATA, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Part>>("index", Self::VT_INDEX, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SourceArgs<'a> {
+    pub worker: u32,
+    pub partitions: Option<&'a Span>,
+    pub data: Option<::flatbuffers::WIPOffset<Part<'a>>>,
+    pub index: Option<::flatbuffers::WIPOffset<Part<'a>>>,
+}
+impl<'a> Default for SourceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SourceArgs {
+      worker: 0,
+      partitions: None, // required field
+      data: None,
+      index: None,
+    }
+  }
+}
+
+pub struct SourceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SourceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_worker(&mut self, worker: u32) {
+    self.fbb_.push_slot::<u32>(Source::VT_WORKER, worker, 0);
+  }
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: &Span) {
+    self.fbb_.push_slot_always::<&Span>(Source::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<Part<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Part>>(Source::VT_DATA, data);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: ::flatbuffers::WIPOffset<Part<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Part>>(Source::VT_INDEX, index);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SourceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SourceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Source<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Source::VT_PARTITIONS,"partitions");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Source<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Source");
+      ds.field("worker", &self.worker());
+      ds.field("partitions", &self.partitions());
+      ds.field("data", &self.data());
+      ds.field("index", &self.index());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SourceT {
+  pub worker: u32,
+  pub partitions: SpanT,
+  pub data: Option<alloc::boxed::Box<PartT>>,
+  pub index: Option<alloc::boxed::Box<PartT>>,
+}
+impl Default for SourceT {
+  fn default() -> Self {
+    Self {
+      worker: 0,
+      partitions: Default::default(),
+      data: None,
+      index: None,
+    }
+  }
+}
+impl SourceT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Source<'b>> {
+    let worker = self.worker;
+    let partitions_tmp = Some(self.partitions.pack());
+    let partitions = partitions_tmp.as_ref();
+    let data = self.data.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let index = self.index.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    Source::create(_fbb, &SourceArgs{
+      worker,
+      partitions,
+      data,
+      index,
+    })
+  }
+}
+pub enum ShuffleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Shuffle<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Shuffle<'a> {
+  type Inner = Shuffle<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Shuffle<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REPLICAS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SPLIT_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_WORKERS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SOURCES: ::flatbuffers::VOffsetT = 14;
+  pub const VT_WINNERS_DIGEST: ::flatbuffers::VOffsetT = 16;
+  pub const VT_STORED_BYTES: ::flatbuffers::VOffsetT = 18;
+  pub const VT_IS_FINAL: ::flatbuffers::VOffsetT = 20;
+  pub const VT_GRANT: ::flatbuffers::VOffsetT = 22;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Shuffle { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ShuffleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Shuffle<'bldr>> {
+    let mut builder = ShuffleBuilder::new(_fbb);
+    builder.add_stored_bytes(args.stored_bytes);
+    builder.add_winners_digest(args.winners_digest);
+    builder.add_split_bytes(args.split_bytes);
+    if let Some(x) = args.grant { builder.add_grant(x); }
+    if let Some(x) = args.sources { builder.add_sources(x); }
+    if let Some(x) = args.workers { builder.add_workers(x); }
+    builder.add_partitions(args.partitions);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_final(args.is_final);
+    builder.add_replicas(args.replicas);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ShuffleT {
+    let name = {
+      let x = self.name();
+      x.unpack()
+    };
+    let partitions = self.partitions();
+    let replicas = self.replicas();
+    let split_bytes = self.split_bytes();
+    let workers = {
+      let x = self.workers();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let sources = {
+      let x = self.sources();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let winners_digest = self.winners_digest();
+    let stored_bytes = self.stored_bytes();
+    let is_final = self.is_final();
+    let grant = self.grant().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
+    ShuffleT {
+      name,
+      partitions,
+      replicas,
+      split_bytes,
+      workers,
+      sources,
+      winners_digest,
+      stored_bytes,
+      is_final,
+      grant,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a ShuffleName {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ShuffleName>(Shuffle::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn partitions(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(Shuffle::VT_PARTITIONS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn replicas(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Shuffle::VT_REPLICAS, Some(0)).unwrap()}
+  }
+  /// A partition moves on to another worker once one has this much of it.
+  #[inline]
+  pub fn split_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Shuffle::VT_SPLIT_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn workers(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Worker<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Worker>>>>(Shuffle::VT_WORKERS, None).unwrap()}
+  }
+  /// None until it is sealed. They are in order of their first partitions, and may overlap.
+  #[inline]
+  pub fn sources(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Source<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Source>>>>(Shuffle::VT_SOURCES, None).unwrap()}
+  }
+  #[inline]
+  pub fn winners_digest(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Shuffle::VT_WINNERS_DIGEST, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn stored_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Shuffle::VT_STORED_BYTES, Some(0)).unwrap()}
+  }
+  /// It is sealed, and has its replicas.
+  #[inline]
+  pub fn is_final(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Shuffle::VT_IS_FINAL, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn grant(&self) -> Option<Grant<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Grant>>(Shuffle::VT_GRANT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Shuffle<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<ShuffleName>("name", Self::VT_NAME, true)?
+     .visit_field::<u32>("partitions", Self::VT_PARTITIONS, false)?
+     .visit_field::<u8>("replicas", Self::VT_REPLICAS, false)?
+     .visit_field::<u64>("split_bytes", Self::VT_SPLIT_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Worker>>>>("workers", Self::VT_WORKERS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Source>>>>("sources", Self::VT_SOURCES, true)?
+     .visit_field::<u64>("winners_digest", Self::VT_WINNERS_DIGEST, false)?
+     .visit_field::<u64>("stored_bytes", Self::VT_STORED_BYTES, false)?
+     .visit_field::<bool>("is_final", Self::VT_IS_FINAL, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Grant>>("grant", Self::VT_GRANT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ShuffleArgs<'a> {
+    pub name: Option<&'a ShuffleName>,
+    pub partitions: u32,
+    pub replicas: u8,
+    pub split_bytes: u64,
+    pub workers: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Worker<'a>>>>>,
+    pub sources: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Source<'a>>>>>,
+    pub winners_digest: u64,
+    pub stored_bytes: u64,
+    pub is_final: bool,
+    pub grant: Option<::flatbuffers::WIPOffset<Grant<'a>>>,
+}
+impl<'a> Default for ShuffleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ShuffleArgs {
+      name: None, // required field
+      partitions: 0,
+      replicas: 0,
+      split_bytes: 0,
+      workers: None, // required field
+      sources: None, // required field
+      winners_digest: 0,
+      stored_bytes: 0,
+      is_final: false,
+      grant: None,
+    }
+  }
+}
+
+pub struct ShuffleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShuffleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: &ShuffleName) {
+    self.fbb_.push_slot_always::<&ShuffleName>(Shuffle::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: u32) {
+    self.fbb_.push_slot::<u32>(Shuffle::VT_PARTITIONS, partitions, 0);
+  }
+  #[inline]
+  pub fn add_replicas(&mut self, replicas: u8) {
+    self.fbb_.push_slot::<u8>(Shuffle::VT_REPLICAS, replicas, 0);
+  }
+  #[inline]
+  pub fn add_split_bytes(&mut self, split_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Shuffle::VT_SPLIT_BYTES, split_bytes, 0);
+  }
+  #[inline]
+  pub fn add_workers(&mut self, workers: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Worker<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Shuffle::VT_WORKERS, workers);
+  }
+  #[inline]
+  pub fn add_sources(&mut self, sources: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Source<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Shuffle::VT_SOURCES, sources);
+  }
+  #[inline]
+  pub fn add_winners_digest(&mut self, winners_digest: u64) {
+    self.fbb_.push_slot::<u64>(Shuffle::VT_WINNERS_DIGEST, winners_digest, 0);
+  }
+  #[inline]
+  pub fn add_stored_bytes(&mut self, stored_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Shuffle::VT_STORED_BYTES, stored_bytes, 0);
+  }
+  #[inline]
+  pub fn add_is_final(&mut self, is_final: bool) {
+    self.fbb_.push_slot::<bool>(Shuffle::VT_IS_FINAL, is_final, false);
+  }
+  #[inline]
+  pub fn add_grant(&mut self, grant: ::flatbuffers::WIPOffset<Grant<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Grant>>(Shuffle::VT_GRANT, grant);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShuffleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ShuffleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Shuffle<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Shuffle::VT_NAME,"name");
+    self.fbb_.required(o, Shuffle::VT_WORKERS,"workers");
+    self.fbb_.required(o, Shuffle::VT_SOURCES,"sources");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Shuffle<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Shuffle");
+      ds.field("name", &self.name());
+      ds.field("partitions", &self.partitions());
+      ds.field("replicas", &self.replicas());
+      ds.field("split_bytes", &self.split_bytes());
+      ds.field("workers", &self.workers());
+      ds.field("sources", &self.sources());
+      ds.field("winners_digest", &self.winners_digest());
+      ds.field("stored_bytes", &self.stored_bytes());
+      ds.field("is_final", &self.is_final());
+      ds.field("grant", &self.grant());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ShuffleT {
+  pub name: ShuffleNameT,
+  pub partitions: u32,
+  pub replicas: u8,
+  pub split_bytes: u64,
+  pub workers: alloc::vec::Vec<WorkerT>,
+  pub sources: alloc::vec::Vec<SourceT>,
+  pub winners_digest: u64,
+  pub stored_bytes: u64,
+  pub is_final: bool,
+  pub grant: Option<alloc::boxed::Box<GrantT>>,
+}
+impl Default for ShuffleT {
+  fn default() -> Self {
+    Self {
+      name: Default::default(),
+      partitions: 0,
+      replicas: 0,
+      split_bytes: 0,
+      workers: Default::default(),
+      sources: Default::default(),
+      winners_digest: 0,
+      stored_bytes: 0,
+      is_final: false,
+      grant: None,
+    }
+  }
+}
+impl ShuffleT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Shuffle<'b>> {
+    let name_tmp = Some(self.name.pack());
+    let name = name_tmp.as_ref();
+    let partitions = self.partitions;
+    let replicas = self.replicas;
+    let split_bytes = self.split_bytes;
+    let workers = Some({
+      let x = &self.workers;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let sources = Some({
+      let x = &self.sources;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let winners_digest = self.winners_digest;
+    let stored_bytes = self.stored_bytes;
+    let is_final = self.is_final;
+    let grant = self.grant.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    Shuffle::create(_fbb, &ShuffleArgs{
+      name,
+      partitions,
+      replicas,
+      split_bytes,
+      workers,
+      sources,
+      winners_digest,
+      stored_bytes,
+      is_final,
+      grant,
+    })
+  }
+}
+pub enum RegisterApplicationOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Makes a lease the owner of shuffles. An operator's rule may overrule the pool.
+pub struct RegisterApplication<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RegisterApplication<'a> {
+  type Inner = RegisterApplication<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RegisterApplication<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_POOL: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RegisterApplication { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RegisterApplicationArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RegisterApplication<'bldr>> {
+    let mut builder = RegisterApplicationBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.pool { builder.add_pool(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RegisterApplicationT {
+    let lease = self.lease();
+    let name = {
+      let x = self.name();
+      alloc::string::ToString::to_string(x)
+    };
+    let pool = self.pool().map(|x| {
+      alloc::string::ToString::to_string(x)
+    });
+    RegisterApplicationT {
+      lease,
+      name,
+      pool,
+    }
+  }
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RegisterApplication::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RegisterApplication::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn pool(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(RegisterApplication::VT_POOL, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RegisterApplication<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pool", Self::VT_POOL, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RegisterApplicationArgs<'a> {
+    pub lease: u64,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub pool: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for RegisterApplicationArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RegisterApplicationArgs {
+      lease: 0,
+      name: None, // required field
+      pool: None,
+    }
+  }
+}
+
+pub struct RegisterApplicationBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RegisterApplicationBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(RegisterApplication::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RegisterApplication::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_pool(&mut self, pool: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RegisterApplication::VT_POOL, pool);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RegisterApplicationBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RegisterApplicationBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RegisterApplication<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RegisterApplication::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RegisterApplication<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RegisterApplication");
+      ds.field("lease", &self.lease());
+      ds.field("name", &self.name());
+      ds.field("pool", &self.pool());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RegisterApplicationT {
+  pub lease: u64,
+  pub name: alloc::string::String,
+  pub pool: Option<alloc::string::String>,
+}
+impl Default for RegisterApplicationT {
+  fn default() -> Self {
+    Self {
+      lease: 0,
+      name: alloc::string::ToString::to_string(""),
+      pool: None,
+    }
+  }
+}
+impl RegisterApplicationT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RegisterApplication<'b>> {
+    let lease = self.lease;
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let pool = self.pool.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    RegisterApplication::create(_fbb, &RegisterApplicationArgs{
+      lease,
+      name,
+      pool,
+    })
+  }
+}
+pub enum RegisterShuffleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The leader chooses its workers and generation. It takes the place of any shuffle of that number.
+pub struct RegisterShuffle<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RegisterShuffle<'a> {
+  type Inner = RegisterShuffle<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RegisterShuffle<'a> {
+  pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RegisterShuffle { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RegisterShuffleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RegisterShuffle<'bldr>> {
+    let mut builder = RegisterShuffleBuilder::new(_fbb);
+    if let Some(x) = args.shuffle { builder.add_shuffle(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RegisterShuffleT {
+    let shuffle = {
+      let x = self.shuffle();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    RegisterShuffleT {
+      shuffle,
+    }
+  }
+
+  #[inline]
+  pub fn shuffle(&self) -> Shuffle<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Shuffle>>(RegisterShuffle::VT_SHUFFLE, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RegisterShuffle<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Shuffle>>("shuffle", Self::VT_SHUFFLE, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RegisterShuffleArgs<'a> {
+    pub shuffle: Option<::flatbuffers::WIPOffset<Shuffle<'a>>>,
+}
+impl<'a> Default for RegisterShuffleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RegisterShuffleArgs {
+      shuffle: None, // required field
+    }
+  }
+}
+
+pub struct RegisterShuffleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RegisterShuffleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_shuffle(&mut self, shuffle: ::flatbuffers::WIPOffset<Shuffle<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Shuffle>>(RegisterShuffle::VT_SHUFFLE, shuffle);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RegisterShuffleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RegisterShuffleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RegisterShuffle<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RegisterShuffle::VT_SHUFFLE,"shuffle");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RegisterShuffle<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RegisterShuffle");
+      ds.field("shuffle", &self.shuffle());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RegisterShuffleT {
+  pub shuffle: alloc::boxed::Box<ShuffleT>,
+}
+impl Default for RegisterShuffleT {
+  fn default() -> Self {
+    Self {
+      shuffle: Default::default(),
+    }
+  }
+}
+impl RegisterShuffleT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RegisterShuffle<'b>> {
+    let shuffle = Some({
+      let x = &self.shuffle;
+      x.pack(_fbb)
+    });
+    RegisterShuffle::create(_fbb, &RegisterShuffleArgs{
+      shuffle,
+    })
+  }
+}
+pub enum GetShuffleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct GetShuffle<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for GetShuffle<'a> {
+  type Inner = GetShuffle<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> GetShuffle<'a> {
+  pub const VT_APPLICATION: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NUMBER: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    GetShuffle { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args GetShuffleArgs
+  ) -> ::flatbuffers::WIPOffset<GetShuffle<'bldr>> {
+    let mut builder = GetShuffleBuilder::new(_fbb);
+    builder.add_number(args.number);
+    builder.add_application(args.application);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> GetShuffleT {
+    let application = self.application();
+    let number = self.number();
+    GetShuffleT {
+      application,
+      number,
+    }
+  }
+
+  #[inline]
+  pub fn application(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(GetShuffle::VT_APPLICATION, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn number(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(GetShuffle::VT_NUMBER, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for GetShuffle<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("application", Self::VT_APPLICATION, false)?
+     .visit_field::<u64>("number", Self::VT_NUMBER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct GetShuffleArgs {
+    pub application: u64,
+    pub number: u64,
+}
+impl<'a> Default for GetShuffleArgs {
+  #[inline]
+  fn default() -> Self {
+    GetShuffleArgs {
+      application: 0,
+      number: 0,
+    }
+  }
+}
+
+pub struct GetShuffleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GetShuffleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_application(&mut self, application: u64) {
+    self.fbb_.push_slot::<u64>(GetShuffle::VT_APPLICATION, application, 0);
+  }
+  #[inline]
+  pub fn add_number(&mut self, number: u64) {
+    self.fbb_.push_slot::<u64>(GetShuffle::VT_NUMBER, number, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GetShuffleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    GetShuffleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<GetShuffle<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for GetShuffle<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("GetShuffle");
+      ds.field("application", &self.application());
+      ds.field("number", &self.number());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct GetShuffleT {
+  pub application: u64,
+  pub number: u64,
+}
+impl Default for GetShuffleT {
+  fn default() -> Self {
+    Self {
+      application: 0,
+      number: 0,
+    }
+  }
+}
+impl GetShuffleT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<GetShuffle<'b>> {
+    let application = self.application;
+    let number = self.number;
+    GetShuffle::create(_fbb, &GetShuffleArgs{
+      application,
+      number,
+    })
+  }
+}
+pub enum SealShuffleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct SealShuffle<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SealShuffle<'a> {
+  type Inner = SealShuffle<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SealShuffle<'a> {
+  pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SOURCES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_WINNERS_DIGEST: ::flatbuffers::VOffsetT = 8;
+  pub const VT_STORED_BYTES: ::flatbuffers::VOffsetT = 10;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SealShuffle { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SealShuffleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SealShuffle<'bldr>> {
+    let mut builder = SealShuffleBuilder::new(_fbb);
+    builder.add_stored_bytes(args.stored_bytes);
+    builder.add_winners_digest(args.winners_digest);
+    if let Some(x) = args.sources { builder.add_sources(x); }
+    if let Some(x) = args.shuffle { builder.add_shuffle(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SealShuffleT {
+    let shuffle = {
+      let x = self.shuffle();
+      x.unpack()
+    };
+    let sources = {
+      let x = self.sources();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let winners_digest = self.winners_digest();
+    let stored_bytes = self.stored_bytes();
+    SealShuffleT {
+      shuffle,
+      sources,
+      winners_digest,
+      stored_bytes,
+    }
+  }
+
+  #[inline]
+  pub fn shuffle(&self) -> &'a ShuffleName {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ShuffleName>(SealShuffle::VT_SHUFFLE, None).unwrap()}
+  }
+  #[inline]
+  pub fn sources(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Source<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Source>>>>(SealShuffle::VT_SOURCES, None).unwrap()}
+  }
+  #[inline]
+  pub fn winners_digest(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(SealShuffle::VT_WINNERS_DIGEST, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn stored_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(SealShuffle::VT_STORED_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SealShuffle<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<ShuffleName>("shuffle", Self::VT_SHUFFLE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Source>>>>("sources", Self::VT_SOURCES, true)?
+     .visit_field::<u64>("winners_digest", Self::VT_WINNERS_DIGEST, false)?
+     .visit_field::<u64>("stored_bytes", Self::VT_STORED_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SealShuffleArgs<'a> {
+    pub shuffle: Option<&'a ShuffleName>,
+    pub sources: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Source<'a>>>>>,
+    pub winners_digest: u64,
+    pub stored_bytes: u64,
+}
+impl<'a> Default for SealShuffleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SealShuffleArgs {
+      shuffle: None, // required field
+      sources: None, // required field
+      winners_digest: 0,
+      stored_bytes: 0,
+    }
+  }
+}
+
+pub struct SealShuffleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SealShuffleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_shuffle(&mut self, shuffle: &ShuffleName) {
+    self.fbb_.push_slot_always::<&ShuffleName>(SealShuffle::VT_SHUFFLE, shuffle);
+  }
+  #[inline]
+  pub fn add_sources(&mut self, sources: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Source<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SealShuffle::VT_SOURCES, sources);
+  }
+  #[inline]
+  pub fn add_winners_digest(&mut self, winners_digest: u64) {
+    self.fbb_.push_slot::<u64>(SealShuffle::VT_WINNERS_DIGEST, winners_digest, 0);
+  }
+  #[inline]
+  pub fn add_stored_bytes(&mut self, stored_bytes: u64) {
+    self.fbb_.push_slot::<u64>(SealShuffle::VT_STORED_BYTES, stored_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SealShuffleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SealShuffleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SealShuffle<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, SealShuffle::VT_SHUFFLE,"shuffle");
+    self.fbb_.required(o, SealShuffle::VT_SOURCES,"sources");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SealShuffle<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SealShuffle");
+      ds.field("shuffle", &self.shuffle());
+      ds.field("sources", &self.sources());
+      ds.field("winners_digest", &self.winners_digest());
+      ds.field("stored_bytes", &self.stored_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SealShuffleT {
+  pub shuffle: ShuffleNameT,
+  pub sources: alloc::vec::Vec<SourceT>,
+  pub winners_digest: u64,
+  pub stored_bytes: u64,
+}
+impl Default for SealShuffleT {
+  fn default() -> Self {
+    Self {
+      shuffle: Default::default(),
+      sources: Default::default(),
+      winners_digest: 0,
+      stored_bytes: 0,
+    }
+  }
+}
+impl SealShuffleT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SealShuffle<'b>> {
+    let shuffle_tmp = Some(self.shuffle.pack());
+    let shuffle = shuffle_tmp.as_ref();
+    let sources = Some({
+      let x = &self.sources;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let winners_digest = self.winners_digest;
+    let stored_bytes = self.stored_bytes;
+    SealShuffle::create(_fbb, &SealShuffleArgs{
+      shuffle,
+      sources,
+      winners_digest,
+      stored_bytes,
+    })
+  }
+}
+pub enum StoreSourceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Has a node copy one of its sources into the block store. It needs the shuffle's grant.
+pub struct StoreSource<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StoreSource<'a> {
+  type Inner = StoreSource<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StoreSource<'a> {
+  pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SOURCE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StoreSource { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StoreSourceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StoreSource<'bldr>> {
+    let mut builder = StoreSourceBuilder::new(_fbb);
+    builder.add_source(args.source);
+    if let Some(x) = args.shuffle { builder.add_shuffle(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StoreSourceT {
+    let shuffle = {
+      let x = self.shuffle();
+      x.unpack()
+    };
+    let source = self.source();
+    StoreSourceT {
+      shuffle,
+      source,
+    }
+  }
+
+  #[inline]
+  pub fn shuffle(&self) -> &'a ShuffleName {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ShuffleName>(StoreSource::VT_SHUFFLE, None).unwrap()}
+  }
+  #[inline]
+  pub fn source(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StoreSource::VT_SOURCE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StoreSource<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<ShuffleName>("shuffle", Self::VT_SHUFFLE, true)?
+     .visit_field::<u32>("source", Self::VT_SOURCE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StoreSourceArgs<'a> {
+    pub shuffle: Option<&'a ShuffleName>,
+    pub source: u32,
+}
+impl<'a> Default for StoreSourceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StoreSourceArgs {
+      shuffle: None, // required field
+      source: 0,
+    }
+  }
+}
+
+pub struct StoreSourceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StoreSourceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_shuffle(&mut self, shuffle: &ShuffleName) {
+    self.fbb_.push_slot_always::<&ShuffleName>(StoreSource::VT_SHUFFLE, shuffle);
+  }
+  #[inline]
+  pub fn add_source(&mut self, source: u32) {
+    self.fbb_.push_slot::<u32>(StoreSource::VT_SOURCE, source, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StoreSourceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StoreSourceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StoreSource<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StoreSource::VT_SHUFFLE,"shuffle");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StoreSource<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StoreSource");
+      ds.field("shuffle", &self.shuffle());
+      ds.field("source", &self.source());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StoreSourceT {
+  pub shuffle: ShuffleNameT,
+  pub source: u32,
+}
+impl Default for StoreSourceT {
+  fn default() -> Self {
+    Self {
+      shuffle: Default::default(),
+      source: 0,
+    }
+  }
+}
+impl StoreSourceT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StoreSource<'b>> {
+    let shuffle_tmp = Some(self.shuffle.pack());
+    let shuffle = shuffle_tmp.as_ref();
+    let source = self.source;
+    StoreSource::create(_fbb, &StoreSourceArgs{
+      shuffle,
+      source,
+    })
+  }
+}
+pub enum KeepSourceOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Gives the shuffle the blocks of a source, and ends the lease that they were written under.
+pub struct KeepSource<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for KeepSource<'a> {
+  type Inner = KeepSource<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> KeepSource<'a> {
+  pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_SOURCE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_DATA: ::flatbuffers::VOffsetT = 10;
+  pub const VT_INDEX: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    KeepSource { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args KeepSourceArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<KeepSource<'bldr>> {
+    let mut builder = KeepSourceBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    if let Some(x) = args.index { builder.add_index(x); }
+    if let Some(x) = args.data { builder.add_data(x); }
+    builder.add_source(args.source);
+    if let Some(x) = args.shuffle { builder.add_shuffle(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> KeepSourceT {
+    let shuffle = {
+      let x = self.shuffle();
+      x.unpack()
+    };
+    let source = self.source();
+    let lease = self.lease();
+    let data = {
+      let x = self.data();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    let index = {
+      let x = self.index();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    KeepSourceT {
+      shuffle,
+      source,
+      lease,
+      data,
+      index,
+    }
+  }
+
+  #[inline]
+  pub fn shuffle(&self) -> &'a ShuffleName {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ShuffleName>(KeepSource::VT_SHUFFLE, None).unwrap()}
+  }
+  #[inline]
+  pub fn source(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(KeepSource::VT_SOURCE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(KeepSource::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn data(&self) -> Part<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Part>>(KeepSource::VT_DATA, None).unwrap()}
+  }
+  #[inline]
+  pub fn index(&self) -> Part<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Part>>(KeepSource::VT_INDEX, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for KeepSource<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<ShuffleName>("shuffle", Self::VT_SHUFFLE, true)?
+     .visit_field::<u32>("source", Self::VT_SOURCE, false)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Part>>("data", Self::VT_DATA, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Part>>("index", Self::VT_INDEX, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct KeepSourceArgs<'a> {
+    pub shuffle: Option<&'a ShuffleName>,
+    pub source: u32,
+    pub lease: u64,
+    pub data: Option<::flatbuffers::WIPOffset<Part<'a>>>,
+    pub index: Option<::flatbuffers::WIPOffset<Part<'a>>>,
+}
+impl<'a> Default for KeepSourceArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    KeepSourceArgs {
+      shuffle: None, // required field
+      source: 0,
+      lease: 0,
+      data: None, // required field
+      index: None, // required field
+    }
+  }
+}
+
+pub struct KeepSourceBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> KeepSourceBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_shuffle(&mut self, shuffle: &ShuffleName) {
+    self.fbb_.push_slot_always::<&ShuffleName>(KeepSource::VT_SHUFFLE, shuffle);
+  }
+  #[inline]
+  pub fn add_source(&mut self, source: u32) {
+    self.fbb_.push_slot::<u32>(KeepSource::VT_SOURCE, source, 0);
+  }
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(KeepSource::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<Part<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Part>>(KeepSource::VT_DATA, data);
+  }
+  #[inline]
+  pub fn add_index(&mut self, index: ::flatbuffers::WIPOffset<Part<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Part>>(KeepSource::VT_INDEX, index);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> KeepSourceBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    KeepSourceBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<KeepSource<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, KeepSource::VT_SHUFFLE,"shuffle");
+    self.fbb_.required(o, KeepSource::VT_DATA,"data");
+    self.fbb_.required(o, KeepSource::VT_INDEX,"index");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for KeepSource<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("KeepSource");
+      ds.field("shuffle", &self.shuffle());
+      ds.field("source", &self.source());
+      ds.field("lease", &self.lease());
+      ds.field("data", &self.data());
+      ds.field("index", &self.index());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct KeepSourceT {
+  pub shuffle: ShuffleNameT,
+  pub source: u32,
+  pub lease: u64,
+  pub data: alloc::boxed::Box<PartT>,
+  pub index: alloc::boxed::Box<PartT>,
+}
+impl Default for KeepSourceT {
+  fn default() -> Self {
+    Self {
+      shuffle: Default::default(),
+      source: 0,
+      lease: 0,
+      data: Default::default(),
+      index: Default::default(),
+    }
+  }
+}
+impl KeepSourceT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<KeepSource<'b>> {
+    let shuffle_tmp = Some(self.shuffle.pack());
+    let shuffle = shuffle_tmp.as_ref();
+    let source = self.source;
+    let lease = self.lease;
+    let data = Some({
+      let x = &self.data;
+      x.pack(_fbb)
+    });
+    let index = Some({
+      let x = &self.index;
+      x.pack(_fbb)
+    });
+    KeepSource::create(_fbb, &KeepSourceArgs{
+      shuffle,
+      source,
+      lease,
+      data,
+      index,
+    })
+  }
+}
+pub enum RemoveShuffleOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct RemoveShuffle<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RemoveShuffle<'a> {
+  type Inner = RemoveShuffle<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RemoveShuffle<'a> {
+  pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RemoveShuffle { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RemoveShuffleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RemoveShuffle<'bldr>> {
+    let mut builder = RemoveShuffleBuilder::new(_fbb);
+    if let Some(x) = args.shuffle { builder.add_shuffle(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RemoveShuffleT {
+    let shuffle = {
+      let x = self.shuffle();
+      x.unpack()
+    };
+    RemoveShuffleT {
+      shuffle,
+    }
+  }
+
+  #[inline]
+  pub fn shuffle(&self) -> &'a ShuffleName {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ShuffleName>(RemoveShuffle::VT_SHUFFLE, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RemoveShuffle<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<ShuffleName>("shuffle", Self::VT_SHUFFLE, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RemoveShuffleArgs<'a> {
+    pub shuffle: Option<&'a ShuffleName>,
+}
+impl<'a> Default for RemoveShuffleArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RemoveShuffleArgs {
+      shuffle: None, // required field
+    }
+  }
+}
+
+pub struct RemoveShuffleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RemoveShuffleBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_shuffle(&mut self, shuffle: &ShuffleName) {
+    self.fbb_.push_slot_always::<&ShuffleName>(RemoveShuffle::VT_SHUFFLE, shuffle);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RemoveShuffleBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RemoveShuffleBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RemoveShuffle<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RemoveShuffle::VT_SHUFFLE,"shuffle");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RemoveShuffle<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RemoveShuffle");
+      ds.field("shuffle", &self.shuffle());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RemoveShuffleT {
+  pub shuffle: ShuffleNameT,
+}
+impl Default for RemoveShuffleT {
+  fn default() -> Self {
+    Self {
+      shuffle: Default::default(),
+    }
+  }
+}
+impl RemoveShuffleT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RemoveShuffle<'b>> {
+    let shuffle_tmp = Some(self.shuffle.pack());
+    let shuffle = shuffle_tmp.as_ref();
+    RemoveShuffle::create(_fbb, &RemoveShuffleArgs{
+      shuffle,
+    })
+  }
+}
 pub enum GrantShuffleOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
+/// For a job's submitter and its tasks.
 pub struct GrantShuffle<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -21029,223 +24440,1070 @@ impl GrantShuffleT {
     })
   }
 }
-pub enum ShuffleOffset {}
+pub enum ShuffleRuleOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Shard `i` of `n` owns the partitions `p` for which `p * n / partitions == i`.
-pub struct Shuffle<'a> {
+/// For the applications whose name is `pattern`, or starts as it does before a final `*`.
+pub struct ShuffleRule<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Shuffle<'a> {
-  type Inner = Shuffle<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for ShuffleRule<'a> {
+  type Inner = ShuffleRule<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Shuffle<'a> {
-  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
-  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
-  pub const VT_SHARDS: ::flatbuffers::VOffsetT = 8;
-  pub const VT_GRANT: ::flatbuffers::VOffsetT = 10;
+impl<'a> ShuffleRule<'a> {
+  pub const VT_PATTERN: ::flatbuffers::VOffsetT = 4;
+  pub const VT_QUOTA_BYTES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_POOL: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Shuffle { _tab: table }
+    ShuffleRule { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ShuffleArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Shuffle<'bldr>> {
-    let mut builder = ShuffleBuilder::new(_fbb);
-    if let Some(x) = args.grant { builder.add_grant(x); }
-    if let Some(x) = args.shards { builder.add_shards(x); }
-    builder.add_partitions(args.partitions);
-    if let Some(x) = args.name { builder.add_name(x); }
+    args: &'args ShuffleRuleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ShuffleRule<'bldr>> {
+    let mut builder = ShuffleRuleBuilder::new(_fbb);
+    if let Some(x) = args.quota_bytes { builder.add_quota_bytes(x); }
+    if let Some(x) = args.pool { builder.add_pool(x); }
+    if let Some(x) = args.pattern { builder.add_pattern(x); }
     builder.finish()
   }
 
-  pub fn unpack(&self) -> ShuffleT {
-    let name = {
-      let x = self.name();
-      x.unpack()
+  pub fn unpack(&self) -> ShuffleRuleT {
+    let pattern = {
+      let x = self.pattern();
+      alloc::string::ToString::to_string(x)
     };
-    let partitions = self.partitions();
-    let shards = {
-      let x = self.shards();
-      x.iter().map(|t| t.unpack()).collect()
-    };
-    let grant = {
-      let x = self.grant();
-      alloc::boxed::Box::new(x.unpack())
-    };
-    ShuffleT {
-      name,
-      partitions,
-      shards,
-      grant,
+    let quota_bytes = self.quota_bytes();
+    let pool = self.pool().map(|x| {
+      alloc::string::ToString::to_string(x)
+    });
+    ShuffleRuleT {
+      pattern,
+      quota_bytes,
+      pool,
     }
   }
 
   #[inline]
-  pub fn name(&self) -> &'a ShuffleName {
+  pub fn pattern(&self) -> &'a str {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<ShuffleName>(Shuffle::VT_NAME, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ShuffleRule::VT_PATTERN, None).unwrap()}
   }
   #[inline]
-  pub fn partitions(&self) -> u32 {
+  pub fn quota_bytes(&self) -> Option<u64> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Shuffle::VT_PARTITIONS, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(ShuffleRule::VT_QUOTA_BYTES, None)}
   }
   #[inline]
-  pub fn shards(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>> {
+  pub fn pool(&self) -> Option<&'a str> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place>>>>(Shuffle::VT_SHARDS, None).unwrap()}
-  }
-  #[inline]
-  pub fn grant(&self) -> Grant<'a> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Grant>>(Shuffle::VT_GRANT, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ShuffleRule::VT_POOL, None)}
   }
 }
 
-impl ::flatbuffers::Verifiable for Shuffle<'_> {
+impl ::flatbuffers::Verifiable for ShuffleRule<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<ShuffleName>("name", Self::VT_NAME, true)?
-     .visit_field::<u32>("partitions", Self::VT_PARTITIONS, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Place>>>>("shards", Self::VT_SHARDS, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<Grant>>("grant", Self::VT_GRANT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pattern", Self::VT_PATTERN, true)?
+     .visit_field::<u64>("quota_bytes", Self::VT_QUOTA_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pool", Self::VT_POOL, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ShuffleArgs<'a> {
-    pub name: Option<&'a ShuffleName>,
-    pub partitions: u32,
-    pub shards: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Place<'a>>>>>,
-    pub grant: Option<::flatbuffers::WIPOffset<Grant<'a>>>,
+pub struct ShuffleRuleArgs<'a> {
+    pub pattern: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub quota_bytes: Option<u64>,
+    pub pool: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
-impl<'a> Default for ShuffleArgs<'a> {
+impl<'a> Default for ShuffleRuleArgs<'a> {
   #[inline]
   fn default() -> Self {
-    ShuffleArgs {
-      name: None, // required field
-      partitions: 0,
-      shards: None, // required field
-      grant: None, // required field
+    ShuffleRuleArgs {
+      pattern: None, // required field
+      quota_bytes: None,
+      pool: None,
     }
   }
 }
 
-pub struct ShuffleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct ShuffleRuleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShuffleBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShuffleRuleBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_name(&mut self, name: &ShuffleName) {
-    self.fbb_.push_slot_always::<&ShuffleName>(Shuffle::VT_NAME, name);
+  pub fn add_pattern(&mut self, pattern: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ShuffleRule::VT_PATTERN, pattern);
   }
   #[inline]
-  pub fn add_partitions(&mut self, partitions: u32) {
-    self.fbb_.push_slot::<u32>(Shuffle::VT_PARTITIONS, partitions, 0);
+  pub fn add_quota_bytes(&mut self, quota_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(ShuffleRule::VT_QUOTA_BYTES, quota_bytes);
   }
   #[inline]
-  pub fn add_shards(&mut self, shards: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Place<'b >>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Shuffle::VT_SHARDS, shards);
+  pub fn add_pool(&mut self, pool: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ShuffleRule::VT_POOL, pool);
   }
   #[inline]
-  pub fn add_grant(&mut self, grant: ::flatbuffers::WIPOffset<Grant<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Grant>>(Shuffle::VT_GRANT, grant);
-  }
-  #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShuffleBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShuffleRuleBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    ShuffleBuilder {
+    ShuffleRuleBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Shuffle<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ShuffleRule<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, Shuffle::VT_NAME,"name");
-    self.fbb_.required(o, Shuffle::VT_SHARDS,"shards");
-    self.fbb_.required(o, Shuffle::VT_GRANT,"grant");
+    self.fbb_.required(o, ShuffleRule::VT_PATTERN,"pattern");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Shuffle<'_> {
+impl ::core::fmt::Debug for ShuffleRule<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Shuffle");
-      ds.field("name", &self.name());
-      ds.field("partitions", &self.partitions());
-      ds.field("shards", &self.shards());
-      ds.field("grant", &self.grant());
+    let mut ds = f.debug_struct("ShuffleRule");
+      ds.field("pattern", &self.pattern());
+      ds.field("quota_bytes", &self.quota_bytes());
+      ds.field("pool", &self.pool());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct ShuffleT {
-  pub name: ShuffleNameT,
-  pub partitions: u32,
-  pub shards: alloc::vec::Vec<PlaceT>,
-  pub grant: alloc::boxed::Box<GrantT>,
+pub struct ShuffleRuleT {
+  pub pattern: alloc::string::String,
+  pub quota_bytes: Option<u64>,
+  pub pool: Option<alloc::string::String>,
 }
-impl Default for ShuffleT {
+impl Default for ShuffleRuleT {
   fn default() -> Self {
     Self {
-      name: Default::default(),
-      partitions: 0,
-      shards: Default::default(),
-      grant: Default::default(),
+      pattern: alloc::string::ToString::to_string(""),
+      quota_bytes: None,
+      pool: None,
     }
   }
 }
-impl ShuffleT {
+impl ShuffleRuleT {
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
-  ) -> ::flatbuffers::WIPOffset<Shuffle<'b>> {
-    let name_tmp = Some(self.name.pack());
-    let name = name_tmp.as_ref();
-    let partitions = self.partitions;
-    let shards = Some({
-      let x = &self.shards;
-      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+  ) -> ::flatbuffers::WIPOffset<ShuffleRule<'b>> {
+    let pattern = Some({
+      let x = &self.pattern;
+      _fbb.create_string(x)
     });
-    let grant = Some({
-      let x = &self.grant;
+    let quota_bytes = self.quota_bytes;
+    let pool = self.pool.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    ShuffleRule::create(_fbb, &ShuffleRuleArgs{
+      pattern,
+      quota_bytes,
+      pool,
+    })
+  }
+}
+pub enum SetShuffleLimitsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// A rule with no quota and no pool is removed.
+pub struct SetShuffleLimits<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for SetShuffleLimits<'a> {
+  type Inner = SetShuffleLimits<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> SetShuffleLimits<'a> {
+  pub const VT_RULE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_DISK_PERCENT: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    SetShuffleLimits { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args SetShuffleLimitsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SetShuffleLimits<'bldr>> {
+    let mut builder = SetShuffleLimitsBuilder::new(_fbb);
+    if let Some(x) = args.rule { builder.add_rule(x); }
+    if let Some(x) = args.disk_percent { builder.add_disk_percent(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> SetShuffleLimitsT {
+    let rule = self.rule().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
+    let disk_percent = self.disk_percent();
+    SetShuffleLimitsT {
+      rule,
+      disk_percent,
+    }
+  }
+
+  #[inline]
+  pub fn rule(&self) -> Option<ShuffleRule<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ShuffleRule>>(SetShuffleLimits::VT_RULE, None)}
+  }
+  #[inline]
+  pub fn disk_percent(&self) -> Option<u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(SetShuffleLimits::VT_DISK_PERCENT, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for SetShuffleLimits<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ShuffleRule>>("rule", Self::VT_RULE, false)?
+     .visit_field::<u8>("disk_percent", Self::VT_DISK_PERCENT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct SetShuffleLimitsArgs<'a> {
+    pub rule: Option<::flatbuffers::WIPOffset<ShuffleRule<'a>>>,
+    pub disk_percent: Option<u8>,
+}
+impl<'a> Default for SetShuffleLimitsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    SetShuffleLimitsArgs {
+      rule: None,
+      disk_percent: None,
+    }
+  }
+}
+
+pub struct SetShuffleLimitsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SetShuffleLimitsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_rule(&mut self, rule: ::flatbuffers::WIPOffset<ShuffleRule<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ShuffleRule>>(SetShuffleLimits::VT_RULE, rule);
+  }
+  #[inline]
+  pub fn add_disk_percent(&mut self, disk_percent: u8) {
+    self.fbb_.push_slot_always::<u8>(SetShuffleLimits::VT_DISK_PERCENT, disk_percent);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SetShuffleLimitsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    SetShuffleLimitsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SetShuffleLimits<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for SetShuffleLimits<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("SetShuffleLimits");
+      ds.field("rule", &self.rule());
+      ds.field("disk_percent", &self.disk_percent());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct SetShuffleLimitsT {
+  pub rule: Option<alloc::boxed::Box<ShuffleRuleT>>,
+  pub disk_percent: Option<u8>,
+}
+impl Default for SetShuffleLimitsT {
+  fn default() -> Self {
+    Self {
+      rule: None,
+      disk_percent: None,
+    }
+  }
+}
+impl SetShuffleLimitsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<SetShuffleLimits<'b>> {
+    let rule = self.rule.as_ref().map(|x|{
       x.pack(_fbb)
     });
-    Shuffle::create(_fbb, &ShuffleArgs{
+    let disk_percent = self.disk_percent;
+    SetShuffleLimits::create(_fbb, &SetShuffleLimitsArgs{
+      rule,
+      disk_percent,
+    })
+  }
+}
+pub enum ListShufflesOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Without an application, all that the caller may see.
+pub struct ListShuffles<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListShuffles<'a> {
+  type Inner = ListShuffles<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListShuffles<'a> {
+  pub const VT_APPLICATION: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListShuffles { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ListShufflesArgs
+  ) -> ::flatbuffers::WIPOffset<ListShuffles<'bldr>> {
+    let mut builder = ListShufflesBuilder::new(_fbb);
+    if let Some(x) = args.application { builder.add_application(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListShufflesT {
+    let application = self.application();
+    ListShufflesT {
+      application,
+    }
+  }
+
+  #[inline]
+  pub fn application(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ListShuffles::VT_APPLICATION, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListShuffles<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("application", Self::VT_APPLICATION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListShufflesArgs {
+    pub application: Option<u64>,
+}
+impl<'a> Default for ListShufflesArgs {
+  #[inline]
+  fn default() -> Self {
+    ListShufflesArgs {
+      application: None,
+    }
+  }
+}
+
+pub struct ListShufflesBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListShufflesBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_application(&mut self, application: u64) {
+    self.fbb_.push_slot_always::<u64>(ListShuffles::VT_APPLICATION, application);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListShufflesBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListShufflesBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListShuffles<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListShuffles<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListShuffles");
+      ds.field("application", &self.application());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListShufflesT {
+  pub application: Option<u64>,
+}
+impl Default for ListShufflesT {
+  fn default() -> Self {
+    Self {
+      application: None,
+    }
+  }
+}
+impl ListShufflesT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListShuffles<'b>> {
+    let application = self.application;
+    ListShuffles::create(_fbb, &ListShufflesArgs{
+      application,
+    })
+  }
+}
+pub enum ShuffleStatusOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ShuffleStatus<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ShuffleStatus<'a> {
+  type Inner = ShuffleStatus<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ShuffleStatus<'a> {
+  pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_USAGE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ShuffleStatus { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ShuffleStatusArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ShuffleStatus<'bldr>> {
+    let mut builder = ShuffleStatusBuilder::new(_fbb);
+    if let Some(x) = args.usage { builder.add_usage(x); }
+    if let Some(x) = args.shuffle { builder.add_shuffle(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ShuffleStatusT {
+    let shuffle = {
+      let x = self.shuffle();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    let usage = {
+      let x = self.usage();
+      x.unpack()
+    };
+    ShuffleStatusT {
+      shuffle,
+      usage,
+    }
+  }
+
+  #[inline]
+  pub fn shuffle(&self) -> Shuffle<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Shuffle>>(ShuffleStatus::VT_SHUFFLE, None).unwrap()}
+  }
+  #[inline]
+  pub fn usage(&self) -> &'a ShuffleUsage {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ShuffleUsage>(ShuffleStatus::VT_USAGE, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ShuffleStatus<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Shuffle>>("shuffle", Self::VT_SHUFFLE, true)?
+     .visit_field::<ShuffleUsage>("usage", Self::VT_USAGE, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ShuffleStatusArgs<'a> {
+    pub shuffle: Option<::flatbuffers::WIPOffset<Shuffle<'a>>>,
+    pub usage: Option<&'a ShuffleUsage>,
+}
+impl<'a> Default for ShuffleStatusArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ShuffleStatusArgs {
+      shuffle: None, // required field
+      usage: None, // required field
+    }
+  }
+}
+
+pub struct ShuffleStatusBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShuffleStatusBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_shuffle(&mut self, shuffle: ::flatbuffers::WIPOffset<Shuffle<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Shuffle>>(ShuffleStatus::VT_SHUFFLE, shuffle);
+  }
+  #[inline]
+  pub fn add_usage(&mut self, usage: &ShuffleUsage) {
+    self.fbb_.push_slot_always::<&ShuffleUsage>(ShuffleStatus::VT_USAGE, usage);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShuffleStatusBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ShuffleStatusBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ShuffleStatus<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ShuffleStatus::VT_SHUFFLE,"shuffle");
+    self.fbb_.required(o, ShuffleStatus::VT_USAGE,"usage");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ShuffleStatus<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ShuffleStatus");
+      ds.field("shuffle", &self.shuffle());
+      ds.field("usage", &self.usage());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ShuffleStatusT {
+  pub shuffle: alloc::boxed::Box<ShuffleT>,
+  pub usage: ShuffleUsageT,
+}
+impl Default for ShuffleStatusT {
+  fn default() -> Self {
+    Self {
+      shuffle: Default::default(),
+      usage: Default::default(),
+    }
+  }
+}
+impl ShuffleStatusT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ShuffleStatus<'b>> {
+    let shuffle = Some({
+      let x = &self.shuffle;
+      x.pack(_fbb)
+    });
+    let usage_tmp = Some(self.usage.pack());
+    let usage = usage_tmp.as_ref();
+    ShuffleStatus::create(_fbb, &ShuffleStatusArgs{
+      shuffle,
+      usage,
+    })
+  }
+}
+pub enum ApplicationStatusOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ApplicationStatus<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ApplicationStatus<'a> {
+  type Inner = ApplicationStatus<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ApplicationStatus<'a> {
+  pub const VT_ID: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 6;
+  pub const VT_POOL: ::flatbuffers::VOffsetT = 8;
+  pub const VT_QUOTA_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_USED_BYTES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_SHUFFLES: ::flatbuffers::VOffsetT = 14;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ApplicationStatus { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ApplicationStatusArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ApplicationStatus<'bldr>> {
+    let mut builder = ApplicationStatusBuilder::new(_fbb);
+    builder.add_used_bytes(args.used_bytes);
+    if let Some(x) = args.quota_bytes { builder.add_quota_bytes(x); }
+    builder.add_id(args.id);
+    if let Some(x) = args.shuffles { builder.add_shuffles(x); }
+    if let Some(x) = args.pool { builder.add_pool(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ApplicationStatusT {
+    let id = self.id();
+    let name = {
+      let x = self.name();
+      alloc::string::ToString::to_string(x)
+    };
+    let pool = self.pool().map(|x| {
+      alloc::string::ToString::to_string(x)
+    });
+    let quota_bytes = self.quota_bytes();
+    let used_bytes = self.used_bytes();
+    let shuffles = {
+      let x = self.shuffles();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    ApplicationStatusT {
+      id,
       name,
-      partitions,
-      shards,
-      grant,
+      pool,
+      quota_bytes,
+      used_bytes,
+      shuffles,
+    }
+  }
+
+  #[inline]
+  pub fn id(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ApplicationStatus::VT_ID, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ApplicationStatus::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn pool(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(ApplicationStatus::VT_POOL, None)}
+  }
+  #[inline]
+  pub fn quota_bytes(&self) -> Option<u64> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ApplicationStatus::VT_QUOTA_BYTES, None)}
+  }
+  #[inline]
+  pub fn used_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(ApplicationStatus::VT_USED_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn shuffles(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShuffleStatus<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShuffleStatus>>>>(ApplicationStatus::VT_SHUFFLES, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ApplicationStatus<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("id", Self::VT_ID, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("pool", Self::VT_POOL, false)?
+     .visit_field::<u64>("quota_bytes", Self::VT_QUOTA_BYTES, false)?
+     .visit_field::<u64>("used_bytes", Self::VT_USED_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ShuffleStatus>>>>("shuffles", Self::VT_SHUFFLES, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ApplicationStatusArgs<'a> {
+    pub id: u64,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub pool: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub quota_bytes: Option<u64>,
+    pub used_bytes: u64,
+    pub shuffles: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShuffleStatus<'a>>>>>,
+}
+impl<'a> Default for ApplicationStatusArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ApplicationStatusArgs {
+      id: 0,
+      name: None, // required field
+      pool: None,
+      quota_bytes: None,
+      used_bytes: 0,
+      shuffles: None, // required field
+    }
+  }
+}
+
+pub struct ApplicationStatusBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ApplicationStatusBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_id(&mut self, id: u64) {
+    self.fbb_.push_slot::<u64>(ApplicationStatus::VT_ID, id, 0);
+  }
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ApplicationStatus::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_pool(&mut self, pool: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ApplicationStatus::VT_POOL, pool);
+  }
+  #[inline]
+  pub fn add_quota_bytes(&mut self, quota_bytes: u64) {
+    self.fbb_.push_slot_always::<u64>(ApplicationStatus::VT_QUOTA_BYTES, quota_bytes);
+  }
+  #[inline]
+  pub fn add_used_bytes(&mut self, used_bytes: u64) {
+    self.fbb_.push_slot::<u64>(ApplicationStatus::VT_USED_BYTES, used_bytes, 0);
+  }
+  #[inline]
+  pub fn add_shuffles(&mut self, shuffles: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ShuffleStatus<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ApplicationStatus::VT_SHUFFLES, shuffles);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ApplicationStatusBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ApplicationStatusBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ApplicationStatus<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ApplicationStatus::VT_NAME,"name");
+    self.fbb_.required(o, ApplicationStatus::VT_SHUFFLES,"shuffles");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ApplicationStatus<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ApplicationStatus");
+      ds.field("id", &self.id());
+      ds.field("name", &self.name());
+      ds.field("pool", &self.pool());
+      ds.field("quota_bytes", &self.quota_bytes());
+      ds.field("used_bytes", &self.used_bytes());
+      ds.field("shuffles", &self.shuffles());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ApplicationStatusT {
+  pub id: u64,
+  pub name: alloc::string::String,
+  pub pool: Option<alloc::string::String>,
+  pub quota_bytes: Option<u64>,
+  pub used_bytes: u64,
+  pub shuffles: alloc::vec::Vec<ShuffleStatusT>,
+}
+impl Default for ApplicationStatusT {
+  fn default() -> Self {
+    Self {
+      id: 0,
+      name: alloc::string::ToString::to_string(""),
+      pool: None,
+      quota_bytes: None,
+      used_bytes: 0,
+      shuffles: Default::default(),
+    }
+  }
+}
+impl ApplicationStatusT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ApplicationStatus<'b>> {
+    let id = self.id;
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let pool = self.pool.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let quota_bytes = self.quota_bytes;
+    let used_bytes = self.used_bytes;
+    let shuffles = Some({
+      let x = &self.shuffles;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    ApplicationStatus::create(_fbb, &ApplicationStatusArgs{
+      id,
+      name,
+      pool,
+      quota_bytes,
+      used_bytes,
+      shuffles,
+    })
+  }
+}
+pub enum ShuffleReportOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct ShuffleReport<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ShuffleReport<'a> {
+  type Inner = ShuffleReport<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ShuffleReport<'a> {
+  pub const VT_APPLICATIONS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_RULES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_DISK_PERCENT: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ShuffleReport { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ShuffleReportArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ShuffleReport<'bldr>> {
+    let mut builder = ShuffleReportBuilder::new(_fbb);
+    if let Some(x) = args.rules { builder.add_rules(x); }
+    if let Some(x) = args.applications { builder.add_applications(x); }
+    builder.add_disk_percent(args.disk_percent);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ShuffleReportT {
+    let applications = {
+      let x = self.applications();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let rules = {
+      let x = self.rules();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let disk_percent = self.disk_percent();
+    ShuffleReportT {
+      applications,
+      rules,
+      disk_percent,
+    }
+  }
+
+  #[inline]
+  pub fn applications(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ApplicationStatus<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ApplicationStatus>>>>(ShuffleReport::VT_APPLICATIONS, None).unwrap()}
+  }
+  #[inline]
+  pub fn rules(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShuffleRule<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShuffleRule>>>>(ShuffleReport::VT_RULES, None).unwrap()}
+  }
+  #[inline]
+  pub fn disk_percent(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(ShuffleReport::VT_DISK_PERCENT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ShuffleReport<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ApplicationStatus>>>>("applications", Self::VT_APPLICATIONS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<ShuffleRule>>>>("rules", Self::VT_RULES, true)?
+     .visit_field::<u8>("disk_percent", Self::VT_DISK_PERCENT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ShuffleReportArgs<'a> {
+    pub applications: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ApplicationStatus<'a>>>>>,
+    pub rules: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<ShuffleRule<'a>>>>>,
+    pub disk_percent: u8,
+}
+impl<'a> Default for ShuffleReportArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ShuffleReportArgs {
+      applications: None, // required field
+      rules: None, // required field
+      disk_percent: 0,
+    }
+  }
+}
+
+pub struct ShuffleReportBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ShuffleReportBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_applications(&mut self, applications: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ApplicationStatus<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ShuffleReport::VT_APPLICATIONS, applications);
+  }
+  #[inline]
+  pub fn add_rules(&mut self, rules: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<ShuffleRule<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(ShuffleReport::VT_RULES, rules);
+  }
+  #[inline]
+  pub fn add_disk_percent(&mut self, disk_percent: u8) {
+    self.fbb_.push_slot::<u8>(ShuffleReport::VT_DISK_PERCENT, disk_percent, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ShuffleReportBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ShuffleReportBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ShuffleReport<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ShuffleReport::VT_APPLICATIONS,"applications");
+    self.fbb_.required(o, ShuffleReport::VT_RULES,"rules");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ShuffleReport<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ShuffleReport");
+      ds.field("applications", &self.applications());
+      ds.field("rules", &self.rules());
+      ds.field("disk_percent", &self.disk_percent());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ShuffleReportT {
+  pub applications: alloc::vec::Vec<ApplicationStatusT>,
+  pub rules: alloc::vec::Vec<ShuffleRuleT>,
+  pub disk_percent: u8,
+}
+impl Default for ShuffleReportT {
+  fn default() -> Self {
+    Self {
+      applications: Default::default(),
+      rules: Default::default(),
+      disk_percent: 0,
+    }
+  }
+}
+impl ShuffleReportT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ShuffleReport<'b>> {
+    let applications = Some({
+      let x = &self.applications;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let rules = Some({
+      let x = &self.rules;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let disk_percent = self.disk_percent;
+    ShuffleReport::create(_fbb, &ShuffleReportArgs{
+      applications,
+      rules,
+      disk_percent,
     })
   }
 }
 pub enum ReservePushOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Opens a stream, with credit for one push, once the shard has memory for it.
+/// Opens a stream, with credit for one push, once the shard has memory for it. A reply with no stream means "ask again".
+/// A shard that is draining or whose disks are unwell refuses, unless the writer `insists` because all others have too.
 pub struct ReservePush<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -21262,6 +25520,7 @@ impl<'a> ReservePush<'a> {
   pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
   pub const VT_BYTES: ::flatbuffers::VOffsetT = 6;
   pub const VT_BATCHES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_INSISTS: ::flatbuffers::VOffsetT = 10;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -21276,6 +25535,7 @@ impl<'a> ReservePush<'a> {
     builder.add_batches(args.batches);
     builder.add_bytes(args.bytes);
     if let Some(x) = args.shuffle { builder.add_shuffle(x); }
+    builder.add_insists(args.insists);
     builder.finish()
   }
 
@@ -21286,10 +25546,12 @@ impl<'a> ReservePush<'a> {
     };
     let bytes = self.bytes();
     let batches = self.batches();
+    let insists = self.insists();
     ReservePushT {
       shuffle,
       bytes,
       batches,
+      insists,
     }
   }
 
@@ -21314,6 +25576,13 @@ impl<'a> ReservePush<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(ReservePush::VT_BATCHES, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn insists(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(ReservePush::VT_INSISTS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for ReservePush<'_> {
@@ -21325,6 +25594,7 @@ impl ::flatbuffers::Verifiable for ReservePush<'_> {
      .visit_field::<ShuffleName>("shuffle", Self::VT_SHUFFLE, true)?
      .visit_field::<u32>("bytes", Self::VT_BYTES, false)?
      .visit_field::<u32>("batches", Self::VT_BATCHES, false)?
+     .visit_field::<bool>("insists", Self::VT_INSISTS, false)?
      .finish();
     Ok(())
   }
@@ -21333,6 +25603,7 @@ pub struct ReservePushArgs<'a> {
     pub shuffle: Option<&'a ShuffleName>,
     pub bytes: u32,
     pub batches: u32,
+    pub insists: bool,
 }
 impl<'a> Default for ReservePushArgs<'a> {
   #[inline]
@@ -21341,6 +25612,7 @@ impl<'a> Default for ReservePushArgs<'a> {
       shuffle: None, // required field
       bytes: 0,
       batches: 0,
+      insists: false,
     }
   }
 }
@@ -21361,6 +25633,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReservePushBuilder<'a, 'b, A>
   #[inline]
   pub fn add_batches(&mut self, batches: u32) {
     self.fbb_.push_slot::<u32>(ReservePush::VT_BATCHES, batches, 0);
+  }
+  #[inline]
+  pub fn add_insists(&mut self, insists: bool) {
+    self.fbb_.push_slot::<bool>(ReservePush::VT_INSISTS, insists, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReservePushBuilder<'a, 'b, A> {
@@ -21384,6 +25660,7 @@ impl ::core::fmt::Debug for ReservePush<'_> {
       ds.field("shuffle", &self.shuffle());
       ds.field("bytes", &self.bytes());
       ds.field("batches", &self.batches());
+      ds.field("insists", &self.insists());
       ds.finish()
   }
 }
@@ -21392,6 +25669,7 @@ pub struct ReservePushT {
   pub shuffle: ShuffleNameT,
   pub bytes: u32,
   pub batches: u32,
+  pub insists: bool,
 }
 impl Default for ReservePushT {
   fn default() -> Self {
@@ -21399,6 +25677,7 @@ impl Default for ReservePushT {
       shuffle: Default::default(),
       bytes: 0,
       batches: 0,
+      insists: false,
     }
   }
 }
@@ -21411,10 +25690,12 @@ impl ReservePushT {
     let shuffle = shuffle_tmp.as_ref();
     let bytes = self.bytes;
     let batches = self.batches;
+    let insists = self.insists;
     ReservePush::create(_fbb, &ReservePushArgs{
       shuffle,
       bytes,
       batches,
+      insists,
     })
   }
 }
@@ -21437,6 +25718,9 @@ impl<'a> ::flatbuffers::Follow<'a> for Push<'a> {
 impl<'a> Push<'a> {
   pub const VT_WRITER: ::flatbuffers::VOffsetT = 4;
   pub const VT_SEQUENCE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NONCE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_SPLIT_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_HAS_SWITCHED: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -21448,8 +25732,11 @@ impl<'a> Push<'a> {
     args: &'args PushArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Push<'bldr>> {
     let mut builder = PushBuilder::new(_fbb);
+    builder.add_split_bytes(args.split_bytes);
+    builder.add_nonce(args.nonce);
     builder.add_sequence(args.sequence);
     if let Some(x) = args.writer { builder.add_writer(x); }
+    builder.add_has_switched(args.has_switched);
     builder.finish()
   }
 
@@ -21459,9 +25746,15 @@ impl<'a> Push<'a> {
       x.unpack()
     };
     let sequence = self.sequence();
+    let nonce = self.nonce();
+    let split_bytes = self.split_bytes();
+    let has_switched = self.has_switched();
     PushT {
       writer,
       sequence,
+      nonce,
+      split_bytes,
+      has_switched,
     }
   }
 
@@ -21479,6 +25772,27 @@ impl<'a> Push<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(Push::VT_SEQUENCE, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn nonce(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Push::VT_NONCE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn split_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Push::VT_SPLIT_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn has_switched(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Push::VT_HAS_SWITCHED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Push<'_> {
@@ -21489,6 +25803,9 @@ impl ::flatbuffers::Verifiable for Push<'_> {
     v.visit_table(pos)?
      .visit_field::<MapAttempt>("writer", Self::VT_WRITER, true)?
      .visit_field::<u32>("sequence", Self::VT_SEQUENCE, false)?
+     .visit_field::<u64>("nonce", Self::VT_NONCE, false)?
+     .visit_field::<u64>("split_bytes", Self::VT_SPLIT_BYTES, false)?
+     .visit_field::<bool>("has_switched", Self::VT_HAS_SWITCHED, false)?
      .finish();
     Ok(())
   }
@@ -21496,6 +25813,9 @@ impl ::flatbuffers::Verifiable for Push<'_> {
 pub struct PushArgs<'a> {
     pub writer: Option<&'a MapAttempt>,
     pub sequence: u32,
+    pub nonce: u64,
+    pub split_bytes: u64,
+    pub has_switched: bool,
 }
 impl<'a> Default for PushArgs<'a> {
   #[inline]
@@ -21503,6 +25823,9 @@ impl<'a> Default for PushArgs<'a> {
     PushArgs {
       writer: None, // required field
       sequence: 0,
+      nonce: 0,
+      split_bytes: 0,
+      has_switched: false,
     }
   }
 }
@@ -21519,6 +25842,18 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PushBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_sequence(&mut self, sequence: u32) {
     self.fbb_.push_slot::<u32>(Push::VT_SEQUENCE, sequence, 0);
+  }
+  #[inline]
+  pub fn add_nonce(&mut self, nonce: u64) {
+    self.fbb_.push_slot::<u64>(Push::VT_NONCE, nonce, 0);
+  }
+  #[inline]
+  pub fn add_split_bytes(&mut self, split_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Push::VT_SPLIT_BYTES, split_bytes, 0);
+  }
+  #[inline]
+  pub fn add_has_switched(&mut self, has_switched: bool) {
+    self.fbb_.push_slot::<bool>(Push::VT_HAS_SWITCHED, has_switched, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PushBuilder<'a, 'b, A> {
@@ -21541,6 +25876,9 @@ impl ::core::fmt::Debug for Push<'_> {
     let mut ds = f.debug_struct("Push");
       ds.field("writer", &self.writer());
       ds.field("sequence", &self.sequence());
+      ds.field("nonce", &self.nonce());
+      ds.field("split_bytes", &self.split_bytes());
+      ds.field("has_switched", &self.has_switched());
       ds.finish()
   }
 }
@@ -21548,12 +25886,18 @@ impl ::core::fmt::Debug for Push<'_> {
 pub struct PushT {
   pub writer: MapAttemptT,
   pub sequence: u32,
+  pub nonce: u64,
+  pub split_bytes: u64,
+  pub has_switched: bool,
 }
 impl Default for PushT {
   fn default() -> Self {
     Self {
       writer: Default::default(),
       sequence: 0,
+      nonce: 0,
+      split_bytes: 0,
+      has_switched: false,
     }
   }
 }
@@ -21565,15 +25909,153 @@ impl PushT {
     let writer_tmp = Some(self.writer.pack());
     let writer = writer_tmp.as_ref();
     let sequence = self.sequence;
+    let nonce = self.nonce;
+    let split_bytes = self.split_bytes;
+    let has_switched = self.has_switched;
     Push::create(_fbb, &PushArgs{
       writer,
       sequence,
+      nonce,
+      split_bytes,
+      has_switched,
+    })
+  }
+}
+pub enum PushedOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Pushed<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Pushed<'a> {
+  type Inner = Pushed<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Pushed<'a> {
+  pub const VT_OVERSIZED: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Pushed { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PushedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Pushed<'bldr>> {
+    let mut builder = PushedBuilder::new(_fbb);
+    if let Some(x) = args.oversized { builder.add_oversized(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PushedT {
+    let oversized = {
+      let x = self.oversized();
+      x.into_iter().collect()
+    };
+    PushedT {
+      oversized,
+    }
+  }
+
+  #[inline]
+  pub fn oversized(&self) -> ::flatbuffers::Vector<'a, u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Pushed::VT_OVERSIZED, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Pushed<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("oversized", Self::VT_OVERSIZED, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PushedArgs<'a> {
+    pub oversized: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+}
+impl<'a> Default for PushedArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    PushedArgs {
+      oversized: None, // required field
+    }
+  }
+}
+
+pub struct PushedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PushedBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_oversized(&mut self, oversized: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Pushed::VT_OVERSIZED, oversized);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PushedBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PushedBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Pushed<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Pushed::VT_OVERSIZED,"oversized");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Pushed<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Pushed");
+      ds.field("oversized", &self.oversized());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PushedT {
+  pub oversized: alloc::vec::Vec<u32>,
+}
+impl Default for PushedT {
+  fn default() -> Self {
+    Self {
+      oversized: Default::default(),
+    }
+  }
+}
+impl PushedT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Pushed<'b>> {
+    let oversized = Some({
+      let x = &self.oversized;
+      _fbb.create_vector(x)
+    });
+    Pushed::create(_fbb, &PushedArgs{
+      oversized,
     })
   }
 }
 pub enum CommitMapOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
+/// `void` lists the pushes that were tried here and went elsewhere. The attempt is committed on `workers` in all.
 pub struct CommitMap<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -21590,6 +26072,8 @@ impl<'a> CommitMap<'a> {
   pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
   pub const VT_WRITER: ::flatbuffers::VOffsetT = 6;
   pub const VT_TALLY: ::flatbuffers::VOffsetT = 8;
+  pub const VT_VOID: ::flatbuffers::VOffsetT = 10;
+  pub const VT_WORKERS: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -21601,6 +26085,8 @@ impl<'a> CommitMap<'a> {
     args: &'args CommitMapArgs<'args>
   ) -> ::flatbuffers::WIPOffset<CommitMap<'bldr>> {
     let mut builder = CommitMapBuilder::new(_fbb);
+    builder.add_workers(args.workers);
+    if let Some(x) = args.void { builder.add_void(x); }
     if let Some(x) = args.tally { builder.add_tally(x); }
     if let Some(x) = args.writer { builder.add_writer(x); }
     if let Some(x) = args.shuffle { builder.add_shuffle(x); }
@@ -21620,10 +26106,17 @@ impl<'a> CommitMap<'a> {
       let x = self.tally();
       x.unpack()
     };
+    let void = {
+      let x = self.void();
+      x.into_iter().collect()
+    };
+    let workers = self.workers();
     CommitMapT {
       shuffle,
       writer,
       tally,
+      void,
+      workers,
     }
   }
 
@@ -21635,11 +26128,11 @@ impl<'a> CommitMap<'a> {
     unsafe { self._tab.get::<ShuffleName>(CommitMap::VT_SHUFFLE, None).unwrap()}
   }
   #[inline]
-  pub fn writer(&self) -> &'a MapAttempt {
+  pub fn writer(&self) -> &'a Writer {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<MapAttempt>(CommitMap::VT_WRITER, None).unwrap()}
+    unsafe { self._tab.get::<Writer>(CommitMap::VT_WRITER, None).unwrap()}
   }
   #[inline]
   pub fn tally(&self) -> &'a Tally {
@@ -21647,6 +26140,20 @@ impl<'a> CommitMap<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<Tally>(CommitMap::VT_TALLY, None).unwrap()}
+  }
+  #[inline]
+  pub fn void(&self) -> ::flatbuffers::Vector<'a, u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(CommitMap::VT_VOID, None).unwrap()}
+  }
+  #[inline]
+  pub fn workers(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(CommitMap::VT_WORKERS, Some(0)).unwrap()}
   }
 }
 
@@ -21657,16 +26164,20 @@ impl ::flatbuffers::Verifiable for CommitMap<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<ShuffleName>("shuffle", Self::VT_SHUFFLE, true)?
-     .visit_field::<MapAttempt>("writer", Self::VT_WRITER, true)?
+     .visit_field::<Writer>("writer", Self::VT_WRITER, true)?
      .visit_field::<Tally>("tally", Self::VT_TALLY, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("void", Self::VT_VOID, true)?
+     .visit_field::<u32>("workers", Self::VT_WORKERS, false)?
      .finish();
     Ok(())
   }
 }
 pub struct CommitMapArgs<'a> {
     pub shuffle: Option<&'a ShuffleName>,
-    pub writer: Option<&'a MapAttempt>,
+    pub writer: Option<&'a Writer>,
     pub tally: Option<&'a Tally>,
+    pub void: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub workers: u32,
 }
 impl<'a> Default for CommitMapArgs<'a> {
   #[inline]
@@ -21675,6 +26186,8 @@ impl<'a> Default for CommitMapArgs<'a> {
       shuffle: None, // required field
       writer: None, // required field
       tally: None, // required field
+      void: None, // required field
+      workers: 0,
     }
   }
 }
@@ -21689,12 +26202,20 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CommitMapBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<&ShuffleName>(CommitMap::VT_SHUFFLE, shuffle);
   }
   #[inline]
-  pub fn add_writer(&mut self, writer: &MapAttempt) {
-    self.fbb_.push_slot_always::<&MapAttempt>(CommitMap::VT_WRITER, writer);
+  pub fn add_writer(&mut self, writer: &Writer) {
+    self.fbb_.push_slot_always::<&Writer>(CommitMap::VT_WRITER, writer);
   }
   #[inline]
   pub fn add_tally(&mut self, tally: &Tally) {
     self.fbb_.push_slot_always::<&Tally>(CommitMap::VT_TALLY, tally);
+  }
+  #[inline]
+  pub fn add_void(&mut self, void: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(CommitMap::VT_VOID, void);
+  }
+  #[inline]
+  pub fn add_workers(&mut self, workers: u32) {
+    self.fbb_.push_slot::<u32>(CommitMap::VT_WORKERS, workers, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CommitMapBuilder<'a, 'b, A> {
@@ -21710,6 +26231,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CommitMapBuilder<'a, 'b, A> {
     self.fbb_.required(o, CommitMap::VT_SHUFFLE,"shuffle");
     self.fbb_.required(o, CommitMap::VT_WRITER,"writer");
     self.fbb_.required(o, CommitMap::VT_TALLY,"tally");
+    self.fbb_.required(o, CommitMap::VT_VOID,"void");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -21720,14 +26242,18 @@ impl ::core::fmt::Debug for CommitMap<'_> {
       ds.field("shuffle", &self.shuffle());
       ds.field("writer", &self.writer());
       ds.field("tally", &self.tally());
+      ds.field("void", &self.void());
+      ds.field("workers", &self.workers());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct CommitMapT {
   pub shuffle: ShuffleNameT,
-  pub writer: MapAttemptT,
+  pub writer: WriterT,
   pub tally: TallyT,
+  pub void: alloc::vec::Vec<u32>,
+  pub workers: u32,
 }
 impl Default for CommitMapT {
   fn default() -> Self {
@@ -21735,6 +26261,8 @@ impl Default for CommitMapT {
       shuffle: Default::default(),
       writer: Default::default(),
       tally: Default::default(),
+      void: Default::default(),
+      workers: 0,
     }
   }
 }
@@ -21749,48 +26277,56 @@ impl CommitMapT {
     let writer = writer_tmp.as_ref();
     let tally_tmp = Some(self.tally.pack());
     let tally = tally_tmp.as_ref();
+    let void = Some({
+      let x = &self.void;
+      _fbb.create_vector(x)
+    });
+    let workers = self.workers;
     CommitMap::create(_fbb, &CommitMapArgs{
       shuffle,
       writer,
       tally,
+      void,
+      workers,
     })
   }
 }
-pub enum FinalizeShuffleOffset {}
+pub enum SurveyShuffleOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct FinalizeShuffle<'a> {
+/// Asks which of these attempts are committed here.
+pub struct SurveyShuffle<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for FinalizeShuffle<'a> {
-  type Inner = FinalizeShuffle<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for SurveyShuffle<'a> {
+  type Inner = SurveyShuffle<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> FinalizeShuffle<'a> {
+impl<'a> SurveyShuffle<'a> {
   pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
   pub const VT_WINNERS: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    FinalizeShuffle { _tab: table }
+    SurveyShuffle { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args FinalizeShuffleArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<FinalizeShuffle<'bldr>> {
-    let mut builder = FinalizeShuffleBuilder::new(_fbb);
+    args: &'args SurveyShuffleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<SurveyShuffle<'bldr>> {
+    let mut builder = SurveyShuffleBuilder::new(_fbb);
     if let Some(x) = args.winners { builder.add_winners(x); }
     if let Some(x) = args.shuffle { builder.add_shuffle(x); }
     builder.finish()
   }
 
-  pub fn unpack(&self) -> FinalizeShuffleT {
+  pub fn unpack(&self) -> SurveyShuffleT {
     let shuffle = {
       let x = self.shuffle();
       x.unpack()
@@ -21799,7 +26335,7 @@ impl<'a> FinalizeShuffle<'a> {
       let x = self.winners();
       x.iter().map(|t| t.unpack()).collect()
     };
-    FinalizeShuffleT {
+    SurveyShuffleT {
       shuffle,
       winners,
     }
@@ -21810,18 +26346,18 @@ impl<'a> FinalizeShuffle<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<ShuffleName>(FinalizeShuffle::VT_SHUFFLE, None).unwrap()}
+    unsafe { self._tab.get::<ShuffleName>(SurveyShuffle::VT_SHUFFLE, None).unwrap()}
   }
   #[inline]
   pub fn winners(&self) -> ::flatbuffers::Vector<'a, MapAttempt> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, MapAttempt>>>(FinalizeShuffle::VT_WINNERS, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, MapAttempt>>>(SurveyShuffle::VT_WINNERS, None).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for FinalizeShuffle<'_> {
+impl ::flatbuffers::Verifiable for SurveyShuffle<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
@@ -21833,64 +26369,64 @@ impl ::flatbuffers::Verifiable for FinalizeShuffle<'_> {
     Ok(())
   }
 }
-pub struct FinalizeShuffleArgs<'a> {
+pub struct SurveyShuffleArgs<'a> {
     pub shuffle: Option<&'a ShuffleName>,
     pub winners: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, MapAttempt>>>,
 }
-impl<'a> Default for FinalizeShuffleArgs<'a> {
+impl<'a> Default for SurveyShuffleArgs<'a> {
   #[inline]
   fn default() -> Self {
-    FinalizeShuffleArgs {
+    SurveyShuffleArgs {
       shuffle: None, // required field
       winners: None, // required field
     }
   }
 }
 
-pub struct FinalizeShuffleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct SurveyShuffleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinalizeShuffleBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SurveyShuffleBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_shuffle(&mut self, shuffle: &ShuffleName) {
-    self.fbb_.push_slot_always::<&ShuffleName>(FinalizeShuffle::VT_SHUFFLE, shuffle);
+    self.fbb_.push_slot_always::<&ShuffleName>(SurveyShuffle::VT_SHUFFLE, shuffle);
   }
   #[inline]
   pub fn add_winners(&mut self, winners: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , MapAttempt>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FinalizeShuffle::VT_WINNERS, winners);
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SurveyShuffle::VT_WINNERS, winners);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FinalizeShuffleBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SurveyShuffleBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    FinalizeShuffleBuilder {
+    SurveyShuffleBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<FinalizeShuffle<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<SurveyShuffle<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, FinalizeShuffle::VT_SHUFFLE,"shuffle");
-    self.fbb_.required(o, FinalizeShuffle::VT_WINNERS,"winners");
+    self.fbb_.required(o, SurveyShuffle::VT_SHUFFLE,"shuffle");
+    self.fbb_.required(o, SurveyShuffle::VT_WINNERS,"winners");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for FinalizeShuffle<'_> {
+impl ::core::fmt::Debug for SurveyShuffle<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("FinalizeShuffle");
+    let mut ds = f.debug_struct("SurveyShuffle");
       ds.field("shuffle", &self.shuffle());
       ds.field("winners", &self.winners());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct FinalizeShuffleT {
+pub struct SurveyShuffleT {
   pub shuffle: ShuffleNameT,
   pub winners: alloc::vec::Vec<MapAttemptT>,
 }
-impl Default for FinalizeShuffleT {
+impl Default for SurveyShuffleT {
   fn default() -> Self {
     Self {
       shuffle: Default::default(),
@@ -21898,209 +26434,205 @@ impl Default for FinalizeShuffleT {
     }
   }
 }
-impl FinalizeShuffleT {
+impl SurveyShuffleT {
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
-  ) -> ::flatbuffers::WIPOffset<FinalizeShuffle<'b>> {
+  ) -> ::flatbuffers::WIPOffset<SurveyShuffle<'b>> {
     let shuffle_tmp = Some(self.shuffle.pack());
     let shuffle = shuffle_tmp.as_ref();
     let winners = Some({
       let x = &self.winners;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
     });
-    FinalizeShuffle::create(_fbb, &FinalizeShuffleArgs{
+    SurveyShuffle::create(_fbb, &SurveyShuffleArgs{
       shuffle,
       winners,
     })
   }
 }
-pub enum FinalizedOffset {}
+pub enum SurveyedOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-pub struct Finalized<'a> {
+pub struct Surveyed<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for Finalized<'a> {
-  type Inner = Finalized<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for Surveyed<'a> {
+  type Inner = Surveyed<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> Finalized<'a> {
-  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+impl<'a> Surveyed<'a> {
+  pub const VT_MAPS: ::flatbuffers::VOffsetT = 4;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Finalized { _tab: table }
+    Surveyed { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args FinalizedArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Finalized<'bldr>> {
-    let mut builder = FinalizedBuilder::new(_fbb);
-    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    args: &'args SurveyedArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Surveyed<'bldr>> {
+    let mut builder = SurveyedBuilder::new(_fbb);
+    if let Some(x) = args.maps { builder.add_maps(x); }
     builder.finish()
   }
 
-  pub fn unpack(&self) -> FinalizedT {
-    let partitions = {
-      let x = self.partitions();
+  pub fn unpack(&self) -> SurveyedT {
+    let maps = {
+      let x = self.maps();
       x.iter().map(|t| t.unpack()).collect()
     };
-    FinalizedT {
-      partitions,
+    SurveyedT {
+      maps,
     }
   }
 
   #[inline]
-  pub fn partitions(&self) -> ::flatbuffers::Vector<'a, PartitionTally> {
+  pub fn maps(&self) -> ::flatbuffers::Vector<'a, CommittedMap> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionTally>>>(Finalized::VT_PARTITIONS, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, CommittedMap>>>(Surveyed::VT_MAPS, None).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for Finalized<'_> {
+impl ::flatbuffers::Verifiable for Surveyed<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionTally>>>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, CommittedMap>>>("maps", Self::VT_MAPS, true)?
      .finish();
     Ok(())
   }
 }
-pub struct FinalizedArgs<'a> {
-    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionTally>>>,
+pub struct SurveyedArgs<'a> {
+    pub maps: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, CommittedMap>>>,
 }
-impl<'a> Default for FinalizedArgs<'a> {
+impl<'a> Default for SurveyedArgs<'a> {
   #[inline]
   fn default() -> Self {
-    FinalizedArgs {
-      partitions: None, // required field
+    SurveyedArgs {
+      maps: None, // required field
     }
   }
 }
 
-pub struct FinalizedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct SurveyedBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinalizedBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SurveyedBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , PartitionTally>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Finalized::VT_PARTITIONS, partitions);
+  pub fn add_maps(&mut self, maps: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , CommittedMap>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Surveyed::VT_MAPS, maps);
   }
   #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FinalizedBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SurveyedBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    FinalizedBuilder {
+    SurveyedBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Finalized<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Surveyed<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, Finalized::VT_PARTITIONS,"partitions");
+    self.fbb_.required(o, Surveyed::VT_MAPS,"maps");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for Finalized<'_> {
+impl ::core::fmt::Debug for Surveyed<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Finalized");
-      ds.field("partitions", &self.partitions());
+    let mut ds = f.debug_struct("Surveyed");
+      ds.field("maps", &self.maps());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct FinalizedT {
-  pub partitions: alloc::vec::Vec<PartitionTallyT>,
+pub struct SurveyedT {
+  pub maps: alloc::vec::Vec<CommittedMapT>,
 }
-impl Default for FinalizedT {
+impl Default for SurveyedT {
   fn default() -> Self {
     Self {
-      partitions: Default::default(),
+      maps: Default::default(),
     }
   }
 }
-impl FinalizedT {
+impl SurveyedT {
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
-  ) -> ::flatbuffers::WIPOffset<Finalized<'b>> {
-    let partitions = Some({
-      let x = &self.partitions;
+  ) -> ::flatbuffers::WIPOffset<Surveyed<'b>> {
+    let maps = Some({
+      let x = &self.maps;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
     });
-    Finalized::create(_fbb, &FinalizedArgs{
-      partitions,
+    Surveyed::create(_fbb, &SurveyedArgs{
+      maps,
     })
   }
 }
-pub enum ReadPartitionOffset {}
+pub enum FreezeShuffleOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// The reply's payload is whole batches: about `bytes` of them, and more only if one batch is larger.
-pub struct ReadPartition<'a> {
+/// `winners` are those that the survey found here.
+pub struct FreezeShuffle<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
 
-impl<'a> ::flatbuffers::Follow<'a> for ReadPartition<'a> {
-  type Inner = ReadPartition<'a>;
+impl<'a> ::flatbuffers::Follow<'a> for FreezeShuffle<'a> {
+  type Inner = FreezeShuffle<'a>;
   #[inline]
   unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
     Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
   }
 }
 
-impl<'a> ReadPartition<'a> {
+impl<'a> FreezeShuffle<'a> {
   pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
-  pub const VT_PARTITION: ::flatbuffers::VOffsetT = 6;
-  pub const VT_FROM: ::flatbuffers::VOffsetT = 8;
-  pub const VT_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_WINNERS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_WINNERS_DIGEST: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    ReadPartition { _tab: table }
+    FreezeShuffle { _tab: table }
   }
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ReadPartitionArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<ReadPartition<'bldr>> {
-    let mut builder = ReadPartitionBuilder::new(_fbb);
-    builder.add_bytes(args.bytes);
-    if let Some(x) = args.from { builder.add_from(x); }
-    builder.add_partition(args.partition);
+    args: &'args FreezeShuffleArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<FreezeShuffle<'bldr>> {
+    let mut builder = FreezeShuffleBuilder::new(_fbb);
+    builder.add_winners_digest(args.winners_digest);
+    if let Some(x) = args.winners { builder.add_winners(x); }
     if let Some(x) = args.shuffle { builder.add_shuffle(x); }
     builder.finish()
   }
 
-  pub fn unpack(&self) -> ReadPartitionT {
+  pub fn unpack(&self) -> FreezeShuffleT {
     let shuffle = {
       let x = self.shuffle();
       x.unpack()
     };
-    let partition = self.partition();
-    let from = {
-      let x = self.from();
-      x.unpack()
+    let winners = {
+      let x = self.winners();
+      x.iter().map(|t| t.unpack()).collect()
     };
-    let bytes = self.bytes();
-    ReadPartitionT {
+    let winners_digest = self.winners_digest();
+    FreezeShuffleT {
       shuffle,
-      partition,
-      from,
-      bytes,
+      winners,
+      winners_digest,
     }
   }
 
@@ -22109,150 +26641,524 @@ impl<'a> ReadPartition<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<ShuffleName>(ReadPartition::VT_SHUFFLE, None).unwrap()}
+    unsafe { self._tab.get::<ShuffleName>(FreezeShuffle::VT_SHUFFLE, None).unwrap()}
   }
   #[inline]
-  pub fn partition(&self) -> u32 {
+  pub fn winners(&self) -> ::flatbuffers::Vector<'a, MapAttempt> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(ReadPartition::VT_PARTITION, Some(0)).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, MapAttempt>>>(FreezeShuffle::VT_WINNERS, None).unwrap()}
   }
   #[inline]
-  pub fn from(&self) -> &'a Cursor {
+  pub fn winners_digest(&self) -> u64 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<Cursor>(ReadPartition::VT_FROM, None).unwrap()}
-  }
-  #[inline]
-  pub fn bytes(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(ReadPartition::VT_BYTES, Some(0)).unwrap()}
+    unsafe { self._tab.get::<u64>(FreezeShuffle::VT_WINNERS_DIGEST, Some(0)).unwrap()}
   }
 }
 
-impl ::flatbuffers::Verifiable for ReadPartition<'_> {
+impl ::flatbuffers::Verifiable for FreezeShuffle<'_> {
   #[inline]
   fn run_verifier(
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<ShuffleName>("shuffle", Self::VT_SHUFFLE, true)?
-     .visit_field::<u32>("partition", Self::VT_PARTITION, false)?
-     .visit_field::<Cursor>("from", Self::VT_FROM, true)?
-     .visit_field::<u32>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, MapAttempt>>>("winners", Self::VT_WINNERS, true)?
+     .visit_field::<u64>("winners_digest", Self::VT_WINNERS_DIGEST, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ReadPartitionArgs<'a> {
+pub struct FreezeShuffleArgs<'a> {
     pub shuffle: Option<&'a ShuffleName>,
-    pub partition: u32,
-    pub from: Option<&'a Cursor>,
-    pub bytes: u32,
+    pub winners: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, MapAttempt>>>,
+    pub winners_digest: u64,
 }
-impl<'a> Default for ReadPartitionArgs<'a> {
+impl<'a> Default for FreezeShuffleArgs<'a> {
   #[inline]
   fn default() -> Self {
-    ReadPartitionArgs {
+    FreezeShuffleArgs {
       shuffle: None, // required field
-      partition: 0,
-      from: None, // required field
-      bytes: 0,
+      winners: None, // required field
+      winners_digest: 0,
     }
   }
 }
 
-pub struct ReadPartitionBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+pub struct FreezeShuffleBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
   fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
   start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
 }
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadPartitionBuilder<'a, 'b, A> {
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FreezeShuffleBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_shuffle(&mut self, shuffle: &ShuffleName) {
-    self.fbb_.push_slot_always::<&ShuffleName>(ReadPartition::VT_SHUFFLE, shuffle);
+    self.fbb_.push_slot_always::<&ShuffleName>(FreezeShuffle::VT_SHUFFLE, shuffle);
   }
   #[inline]
-  pub fn add_partition(&mut self, partition: u32) {
-    self.fbb_.push_slot::<u32>(ReadPartition::VT_PARTITION, partition, 0);
+  pub fn add_winners(&mut self, winners: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , MapAttempt>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FreezeShuffle::VT_WINNERS, winners);
   }
   #[inline]
-  pub fn add_from(&mut self, from: &Cursor) {
-    self.fbb_.push_slot_always::<&Cursor>(ReadPartition::VT_FROM, from);
+  pub fn add_winners_digest(&mut self, winners_digest: u64) {
+    self.fbb_.push_slot::<u64>(FreezeShuffle::VT_WINNERS_DIGEST, winners_digest, 0);
   }
   #[inline]
-  pub fn add_bytes(&mut self, bytes: u32) {
-    self.fbb_.push_slot::<u32>(ReadPartition::VT_BYTES, bytes, 0);
-  }
-  #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadPartitionBuilder<'a, 'b, A> {
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FreezeShuffleBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
-    ReadPartitionBuilder {
+    FreezeShuffleBuilder {
       fbb_: _fbb,
       start_: start,
     }
   }
   #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadPartition<'a>> {
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<FreezeShuffle<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, ReadPartition::VT_SHUFFLE,"shuffle");
-    self.fbb_.required(o, ReadPartition::VT_FROM,"from");
+    self.fbb_.required(o, FreezeShuffle::VT_SHUFFLE,"shuffle");
+    self.fbb_.required(o, FreezeShuffle::VT_WINNERS,"winners");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
 
-impl ::core::fmt::Debug for ReadPartition<'_> {
+impl ::core::fmt::Debug for FreezeShuffle<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("ReadPartition");
+    let mut ds = f.debug_struct("FreezeShuffle");
       ds.field("shuffle", &self.shuffle());
-      ds.field("partition", &self.partition());
-      ds.field("from", &self.from());
-      ds.field("bytes", &self.bytes());
+      ds.field("winners", &self.winners());
+      ds.field("winners_digest", &self.winners_digest());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
-pub struct ReadPartitionT {
+pub struct FreezeShuffleT {
   pub shuffle: ShuffleNameT,
-  pub partition: u32,
-  pub from: CursorT,
-  pub bytes: u32,
+  pub winners: alloc::vec::Vec<MapAttemptT>,
+  pub winners_digest: u64,
 }
-impl Default for ReadPartitionT {
+impl Default for FreezeShuffleT {
   fn default() -> Self {
     Self {
       shuffle: Default::default(),
-      partition: 0,
-      from: Default::default(),
-      bytes: 0,
+      winners: Default::default(),
+      winners_digest: 0,
     }
   }
 }
-impl ReadPartitionT {
+impl FreezeShuffleT {
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
-  ) -> ::flatbuffers::WIPOffset<ReadPartition<'b>> {
+  ) -> ::flatbuffers::WIPOffset<FreezeShuffle<'b>> {
     let shuffle_tmp = Some(self.shuffle.pack());
     let shuffle = shuffle_tmp.as_ref();
-    let partition = self.partition;
+    let winners = Some({
+      let x = &self.winners;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
+    });
+    let winners_digest = self.winners_digest;
+    FreezeShuffle::create(_fbb, &FreezeShuffleArgs{
+      shuffle,
+      winners,
+      winners_digest,
+    })
+  }
+}
+pub enum FrozenOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Frozen<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Frozen<'a> {
+  type Inner = Frozen<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Frozen<'a> {
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STORED_BYTES: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Frozen { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args FrozenArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Frozen<'bldr>> {
+    let mut builder = FrozenBuilder::new(_fbb);
+    builder.add_stored_bytes(args.stored_bytes);
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> FrozenT {
+    let partitions = {
+      let x = self.partitions();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let stored_bytes = self.stored_bytes();
+    FrozenT {
+      partitions,
+      stored_bytes,
+    }
+  }
+
+  #[inline]
+  pub fn partitions(&self) -> ::flatbuffers::Vector<'a, PartitionTally> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, PartitionTally>>>(Frozen::VT_PARTITIONS, None).unwrap()}
+  }
+  #[inline]
+  pub fn stored_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Frozen::VT_STORED_BYTES, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Frozen<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionTally>>>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<u64>("stored_bytes", Self::VT_STORED_BYTES, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct FrozenArgs<'a> {
+    pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionTally>>>,
+    pub stored_bytes: u64,
+}
+impl<'a> Default for FrozenArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    FrozenArgs {
+      partitions: None, // required field
+      stored_bytes: 0,
+    }
+  }
+}
+
+pub struct FrozenBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FrozenBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , PartitionTally>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Frozen::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_stored_bytes(&mut self, stored_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Frozen::VT_STORED_BYTES, stored_bytes, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FrozenBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    FrozenBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Frozen<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Frozen::VT_PARTITIONS,"partitions");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Frozen<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Frozen");
+      ds.field("partitions", &self.partitions());
+      ds.field("stored_bytes", &self.stored_bytes());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct FrozenT {
+  pub partitions: alloc::vec::Vec<PartitionTallyT>,
+  pub stored_bytes: u64,
+}
+impl Default for FrozenT {
+  fn default() -> Self {
+    Self {
+      partitions: Default::default(),
+      stored_bytes: 0,
+    }
+  }
+}
+impl FrozenT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Frozen<'b>> {
+    let partitions = Some({
+      let x = &self.partitions;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
+    });
+    let stored_bytes = self.stored_bytes;
+    Frozen::create(_fbb, &FrozenArgs{
+      partitions,
+      stored_bytes,
+    })
+  }
+}
+pub enum ReadPartitionsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The reply's payload is whole batches in partition order: about `bytes` of them, and more only if one is larger.
+/// With `maps` it keeps to the first partition. With no `bytes` it gives only tallies.
+pub struct ReadPartitions<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ReadPartitions<'a> {
+  type Inner = ReadPartitions<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ReadPartitions<'a> {
+  pub const VT_SHUFFLE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_FROM: ::flatbuffers::VOffsetT = 8;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_MAPS: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ReadPartitions { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ReadPartitionsArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<ReadPartitions<'bldr>> {
+    let mut builder = ReadPartitionsBuilder::new(_fbb);
+    if let Some(x) = args.maps { builder.add_maps(x); }
+    builder.add_bytes(args.bytes);
+    if let Some(x) = args.from { builder.add_from(x); }
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
+    if let Some(x) = args.shuffle { builder.add_shuffle(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ReadPartitionsT {
+    let shuffle = {
+      let x = self.shuffle();
+      x.unpack()
+    };
+    let partitions = {
+      let x = self.partitions();
+      x.unpack()
+    };
+    let from = {
+      let x = self.from();
+      x.unpack()
+    };
+    let bytes = self.bytes();
+    let maps = self.maps().map(|x| {
+      x.unpack()
+    });
+    ReadPartitionsT {
+      shuffle,
+      partitions,
+      from,
+      bytes,
+      maps,
+    }
+  }
+
+  #[inline]
+  pub fn shuffle(&self) -> &'a ShuffleName {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<ShuffleName>(ReadPartitions::VT_SHUFFLE, None).unwrap()}
+  }
+  #[inline]
+  pub fn partitions(&self) -> &'a Span {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Span>(ReadPartitions::VT_PARTITIONS, None).unwrap()}
+  }
+  #[inline]
+  pub fn from(&self) -> &'a Cursor {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Cursor>(ReadPartitions::VT_FROM, None).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(ReadPartitions::VT_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn maps(&self) -> Option<&'a Span> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Span>(ReadPartitions::VT_MAPS, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for ReadPartitions<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<ShuffleName>("shuffle", Self::VT_SHUFFLE, true)?
+     .visit_field::<Span>("partitions", Self::VT_PARTITIONS, true)?
+     .visit_field::<Cursor>("from", Self::VT_FROM, true)?
+     .visit_field::<u32>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<Span>("maps", Self::VT_MAPS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ReadPartitionsArgs<'a> {
+    pub shuffle: Option<&'a ShuffleName>,
+    pub partitions: Option<&'a Span>,
+    pub from: Option<&'a Cursor>,
+    pub bytes: u32,
+    pub maps: Option<&'a Span>,
+}
+impl<'a> Default for ReadPartitionsArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ReadPartitionsArgs {
+      shuffle: None, // required field
+      partitions: None, // required field
+      from: None, // required field
+      bytes: 0,
+      maps: None,
+    }
+  }
+}
+
+pub struct ReadPartitionsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ReadPartitionsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_shuffle(&mut self, shuffle: &ShuffleName) {
+    self.fbb_.push_slot_always::<&ShuffleName>(ReadPartitions::VT_SHUFFLE, shuffle);
+  }
+  #[inline]
+  pub fn add_partitions(&mut self, partitions: &Span) {
+    self.fbb_.push_slot_always::<&Span>(ReadPartitions::VT_PARTITIONS, partitions);
+  }
+  #[inline]
+  pub fn add_from(&mut self, from: &Cursor) {
+    self.fbb_.push_slot_always::<&Cursor>(ReadPartitions::VT_FROM, from);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: u32) {
+    self.fbb_.push_slot::<u32>(ReadPartitions::VT_BYTES, bytes, 0);
+  }
+  #[inline]
+  pub fn add_maps(&mut self, maps: &Span) {
+    self.fbb_.push_slot_always::<&Span>(ReadPartitions::VT_MAPS, maps);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ReadPartitionsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ReadPartitionsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ReadPartitions<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ReadPartitions::VT_SHUFFLE,"shuffle");
+    self.fbb_.required(o, ReadPartitions::VT_PARTITIONS,"partitions");
+    self.fbb_.required(o, ReadPartitions::VT_FROM,"from");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ReadPartitions<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ReadPartitions");
+      ds.field("shuffle", &self.shuffle());
+      ds.field("partitions", &self.partitions());
+      ds.field("from", &self.from());
+      ds.field("bytes", &self.bytes());
+      ds.field("maps", &self.maps());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ReadPartitionsT {
+  pub shuffle: ShuffleNameT,
+  pub partitions: SpanT,
+  pub from: CursorT,
+  pub bytes: u32,
+  pub maps: Option<SpanT>,
+}
+impl Default for ReadPartitionsT {
+  fn default() -> Self {
+    Self {
+      shuffle: Default::default(),
+      partitions: Default::default(),
+      from: Default::default(),
+      bytes: 0,
+      maps: None,
+    }
+  }
+}
+impl ReadPartitionsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ReadPartitions<'b>> {
+    let shuffle_tmp = Some(self.shuffle.pack());
+    let shuffle = shuffle_tmp.as_ref();
+    let partitions_tmp = Some(self.partitions.pack());
+    let partitions = partitions_tmp.as_ref();
     let from_tmp = Some(self.from.pack());
     let from = from_tmp.as_ref();
     let bytes = self.bytes;
-    ReadPartition::create(_fbb, &ReadPartitionArgs{
+    let maps_tmp = self.maps.as_ref().map(|x| x.pack());
+    let maps = maps_tmp.as_ref();
+    ReadPartitions::create(_fbb, &ReadPartitionsArgs{
       shuffle,
-      partition,
+      partitions,
       from,
       bytes,
+      maps,
     })
   }
 }
 pub enum PartitionDataOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
+/// There is a tally for each partition that it completes. `skipped` sums the batches of other maps that it has passed.
 pub struct PartitionData<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -22266,8 +27172,9 @@ impl<'a> ::flatbuffers::Follow<'a> for PartitionData<'a> {
 }
 
 impl<'a> PartitionData<'a> {
-  pub const VT_NEXT: ::flatbuffers::VOffsetT = 4;
-  pub const VT_TALLY: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TALLIES: ::flatbuffers::VOffsetT = 4;
+  pub const VT_NEXT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SKIPPED: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -22279,38 +27186,52 @@ impl<'a> PartitionData<'a> {
     args: &'args PartitionDataArgs<'args>
   ) -> ::flatbuffers::WIPOffset<PartitionData<'bldr>> {
     let mut builder = PartitionDataBuilder::new(_fbb);
-    if let Some(x) = args.tally { builder.add_tally(x); }
+    if let Some(x) = args.skipped { builder.add_skipped(x); }
     if let Some(x) = args.next { builder.add_next(x); }
+    if let Some(x) = args.tallies { builder.add_tallies(x); }
     builder.finish()
   }
 
   pub fn unpack(&self) -> PartitionDataT {
-    let next = self.next().map(|x| {
+    let tallies = {
+      let x = self.tallies();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let next = {
+      let x = self.next();
       x.unpack()
-    });
-    let tally = {
-      let x = self.tally();
+    };
+    let skipped = {
+      let x = self.skipped();
       x.unpack()
     };
     PartitionDataT {
+      tallies,
       next,
-      tally,
+      skipped,
     }
   }
 
   #[inline]
-  pub fn next(&self) -> Option<&'a Cursor> {
+  pub fn tallies(&self) -> ::flatbuffers::Vector<'a, Tally> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<Cursor>(PartitionData::VT_NEXT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Tally>>>(PartitionData::VT_TALLIES, None).unwrap()}
   }
   #[inline]
-  pub fn tally(&self) -> &'a Tally {
+  pub fn next(&self) -> &'a Cursor {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<Tally>(PartitionData::VT_TALLY, None).unwrap()}
+    unsafe { self._tab.get::<Cursor>(PartitionData::VT_NEXT, None).unwrap()}
+  }
+  #[inline]
+  pub fn skipped(&self) -> &'a Tally {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Tally>(PartitionData::VT_SKIPPED, None).unwrap()}
   }
 }
 
@@ -22320,22 +27241,25 @@ impl ::flatbuffers::Verifiable for PartitionData<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<Cursor>("next", Self::VT_NEXT, false)?
-     .visit_field::<Tally>("tally", Self::VT_TALLY, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Tally>>>("tallies", Self::VT_TALLIES, true)?
+     .visit_field::<Cursor>("next", Self::VT_NEXT, true)?
+     .visit_field::<Tally>("skipped", Self::VT_SKIPPED, true)?
      .finish();
     Ok(())
   }
 }
 pub struct PartitionDataArgs<'a> {
+    pub tallies: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Tally>>>,
     pub next: Option<&'a Cursor>,
-    pub tally: Option<&'a Tally>,
+    pub skipped: Option<&'a Tally>,
 }
 impl<'a> Default for PartitionDataArgs<'a> {
   #[inline]
   fn default() -> Self {
     PartitionDataArgs {
-      next: None,
-      tally: None, // required field
+      tallies: None, // required field
+      next: None, // required field
+      skipped: None, // required field
     }
   }
 }
@@ -22346,12 +27270,16 @@ pub struct PartitionDataBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionDataBuilder<'a, 'b, A> {
   #[inline]
+  pub fn add_tallies(&mut self, tallies: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Tally>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(PartitionData::VT_TALLIES, tallies);
+  }
+  #[inline]
   pub fn add_next(&mut self, next: &Cursor) {
     self.fbb_.push_slot_always::<&Cursor>(PartitionData::VT_NEXT, next);
   }
   #[inline]
-  pub fn add_tally(&mut self, tally: &Tally) {
-    self.fbb_.push_slot_always::<&Tally>(PartitionData::VT_TALLY, tally);
+  pub fn add_skipped(&mut self, skipped: &Tally) {
+    self.fbb_.push_slot_always::<&Tally>(PartitionData::VT_SKIPPED, skipped);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PartitionDataBuilder<'a, 'b, A> {
@@ -22364,7 +27292,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionDataBuilder<'a, 'b, 
   #[inline]
   pub fn finish(self) -> ::flatbuffers::WIPOffset<PartitionData<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, PartitionData::VT_TALLY,"tally");
+    self.fbb_.required(o, PartitionData::VT_TALLIES,"tallies");
+    self.fbb_.required(o, PartitionData::VT_NEXT,"next");
+    self.fbb_.required(o, PartitionData::VT_SKIPPED,"skipped");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -22372,21 +27302,24 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PartitionDataBuilder<'a, 'b, 
 impl ::core::fmt::Debug for PartitionData<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("PartitionData");
+      ds.field("tallies", &self.tallies());
       ds.field("next", &self.next());
-      ds.field("tally", &self.tally());
+      ds.field("skipped", &self.skipped());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct PartitionDataT {
-  pub next: Option<CursorT>,
-  pub tally: TallyT,
+  pub tallies: alloc::vec::Vec<TallyT>,
+  pub next: CursorT,
+  pub skipped: TallyT,
 }
 impl Default for PartitionDataT {
   fn default() -> Self {
     Self {
-      next: None,
-      tally: Default::default(),
+      tallies: Default::default(),
+      next: Default::default(),
+      skipped: Default::default(),
     }
   }
 }
@@ -22395,13 +27328,18 @@ impl PartitionDataT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<PartitionData<'b>> {
-    let next_tmp = self.next.as_ref().map(|x| x.pack());
+    let tallies = Some({
+      let x = &self.tallies;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
+    });
+    let next_tmp = Some(self.next.pack());
     let next = next_tmp.as_ref();
-    let tally_tmp = Some(self.tally.pack());
-    let tally = tally_tmp.as_ref();
+    let skipped_tmp = Some(self.skipped.pack());
+    let skipped = skipped_tmp.as_ref();
     PartitionData::create(_fbb, &PartitionDataArgs{
+      tallies,
       next,
-      tally,
+      skipped,
     })
   }
 }
@@ -26801,14 +31739,14 @@ impl<'a> RequestEnvelope<'a> {
             .expect("Invalid union table, expected `Request::CommitMap`.")
             .unpack()
       )),
-      Request::FinalizeShuffle => RequestT::FinalizeShuffle(alloc::boxed::Box::new(
-        self.request_as_finalize_shuffle()
-            .expect("Invalid union table, expected `Request::FinalizeShuffle`.")
+      Request::FreezeShuffle => RequestT::FreezeShuffle(alloc::boxed::Box::new(
+        self.request_as_freeze_shuffle()
+            .expect("Invalid union table, expected `Request::FreezeShuffle`.")
             .unpack()
       )),
-      Request::ReadPartition => RequestT::ReadPartition(alloc::boxed::Box::new(
-        self.request_as_read_partition()
-            .expect("Invalid union table, expected `Request::ReadPartition`.")
+      Request::ReadPartitions => RequestT::ReadPartitions(alloc::boxed::Box::new(
+        self.request_as_read_partitions()
+            .expect("Invalid union table, expected `Request::ReadPartitions`.")
             .unpack()
       )),
       Request::DropShuffle => RequestT::DropShuffle(alloc::boxed::Box::new(
@@ -26909,6 +31847,56 @@ impl<'a> RequestEnvelope<'a> {
       Request::ListKeys => RequestT::ListKeys(alloc::boxed::Box::new(
         self.request_as_list_keys()
             .expect("Invalid union table, expected `Request::ListKeys`.")
+            .unpack()
+      )),
+      Request::RegisterApplication => RequestT::RegisterApplication(alloc::boxed::Box::new(
+        self.request_as_register_application()
+            .expect("Invalid union table, expected `Request::RegisterApplication`.")
+            .unpack()
+      )),
+      Request::RegisterShuffle => RequestT::RegisterShuffle(alloc::boxed::Box::new(
+        self.request_as_register_shuffle()
+            .expect("Invalid union table, expected `Request::RegisterShuffle`.")
+            .unpack()
+      )),
+      Request::GetShuffle => RequestT::GetShuffle(alloc::boxed::Box::new(
+        self.request_as_get_shuffle()
+            .expect("Invalid union table, expected `Request::GetShuffle`.")
+            .unpack()
+      )),
+      Request::SealShuffle => RequestT::SealShuffle(alloc::boxed::Box::new(
+        self.request_as_seal_shuffle()
+            .expect("Invalid union table, expected `Request::SealShuffle`.")
+            .unpack()
+      )),
+      Request::StoreSource => RequestT::StoreSource(alloc::boxed::Box::new(
+        self.request_as_store_source()
+            .expect("Invalid union table, expected `Request::StoreSource`.")
+            .unpack()
+      )),
+      Request::KeepSource => RequestT::KeepSource(alloc::boxed::Box::new(
+        self.request_as_keep_source()
+            .expect("Invalid union table, expected `Request::KeepSource`.")
+            .unpack()
+      )),
+      Request::RemoveShuffle => RequestT::RemoveShuffle(alloc::boxed::Box::new(
+        self.request_as_remove_shuffle()
+            .expect("Invalid union table, expected `Request::RemoveShuffle`.")
+            .unpack()
+      )),
+      Request::SetShuffleLimits => RequestT::SetShuffleLimits(alloc::boxed::Box::new(
+        self.request_as_set_shuffle_limits()
+            .expect("Invalid union table, expected `Request::SetShuffleLimits`.")
+            .unpack()
+      )),
+      Request::ListShuffles => RequestT::ListShuffles(alloc::boxed::Box::new(
+        self.request_as_list_shuffles()
+            .expect("Invalid union table, expected `Request::ListShuffles`.")
+            .unpack()
+      )),
+      Request::SurveyShuffle => RequestT::SurveyShuffle(alloc::boxed::Box::new(
+        self.request_as_survey_shuffle()
+            .expect("Invalid union table, expected `Request::SurveyShuffle`.")
             .unpack()
       )),
       _ => RequestT::NONE,
@@ -27712,13 +32700,13 @@ impl<'a> RequestEnvelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn request_as_finalize_shuffle(&self) -> Option<FinalizeShuffle<'a>> {
-    if self.request_type() == Request::FinalizeShuffle {
+  pub fn request_as_freeze_shuffle(&self) -> Option<FreezeShuffle<'a>> {
+    if self.request_type() == Request::FreezeShuffle {
       self.request().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { FinalizeShuffle::init_from_table(t) }
+       unsafe { FreezeShuffle::init_from_table(t) }
      })
     } else {
       None
@@ -27727,13 +32715,13 @@ impl<'a> RequestEnvelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn request_as_read_partition(&self) -> Option<ReadPartition<'a>> {
-    if self.request_type() == Request::ReadPartition {
+  pub fn request_as_read_partitions(&self) -> Option<ReadPartitions<'a>> {
+    if self.request_type() == Request::ReadPartitions {
       self.request().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { ReadPartition::init_from_table(t) }
+       unsafe { ReadPartitions::init_from_table(t) }
      })
     } else {
       None
@@ -28040,6 +33028,156 @@ impl<'a> RequestEnvelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_register_application(&self) -> Option<RegisterApplication<'a>> {
+    if self.request_type() == Request::RegisterApplication {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RegisterApplication::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_register_shuffle(&self) -> Option<RegisterShuffle<'a>> {
+    if self.request_type() == Request::RegisterShuffle {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RegisterShuffle::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_get_shuffle(&self) -> Option<GetShuffle<'a>> {
+    if self.request_type() == Request::GetShuffle {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { GetShuffle::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_seal_shuffle(&self) -> Option<SealShuffle<'a>> {
+    if self.request_type() == Request::SealShuffle {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SealShuffle::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_store_source(&self) -> Option<StoreSource<'a>> {
+    if self.request_type() == Request::StoreSource {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { StoreSource::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_keep_source(&self) -> Option<KeepSource<'a>> {
+    if self.request_type() == Request::KeepSource {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { KeepSource::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_remove_shuffle(&self) -> Option<RemoveShuffle<'a>> {
+    if self.request_type() == Request::RemoveShuffle {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RemoveShuffle::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_set_shuffle_limits(&self) -> Option<SetShuffleLimits<'a>> {
+    if self.request_type() == Request::SetShuffleLimits {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SetShuffleLimits::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_list_shuffles(&self) -> Option<ListShuffles<'a>> {
+    if self.request_type() == Request::ListShuffles {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListShuffles::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_survey_shuffle(&self) -> Option<SurveyShuffle<'a>> {
+    if self.request_type() == Request::SurveyShuffle {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { SurveyShuffle::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
@@ -28096,8 +33234,8 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
           Request::ReservePush => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReservePush>>("Request::ReservePush", pos),
           Request::Push => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Push>>("Request::Push", pos),
           Request::CommitMap => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CommitMap>>("Request::CommitMap", pos),
-          Request::FinalizeShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FinalizeShuffle>>("Request::FinalizeShuffle", pos),
-          Request::ReadPartition => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadPartition>>("Request::ReadPartition", pos),
+          Request::FreezeShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FreezeShuffle>>("Request::FreezeShuffle", pos),
+          Request::ReadPartitions => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ReadPartitions>>("Request::ReadPartitions", pos),
           Request::DropShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<DropShuffle>>("Request::DropShuffle", pos),
           Request::SubmitJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SubmitJob>>("Request::SubmitJob", pos),
           Request::FinishJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<FinishJob>>("Request::FinishJob", pos),
@@ -28118,6 +33256,16 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
           Request::CreateKey => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CreateKey>>("Request::CreateKey", pos),
           Request::RevokeKey => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RevokeKey>>("Request::RevokeKey", pos),
           Request::ListKeys => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListKeys>>("Request::ListKeys", pos),
+          Request::RegisterApplication => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RegisterApplication>>("Request::RegisterApplication", pos),
+          Request::RegisterShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RegisterShuffle>>("Request::RegisterShuffle", pos),
+          Request::GetShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GetShuffle>>("Request::GetShuffle", pos),
+          Request::SealShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SealShuffle>>("Request::SealShuffle", pos),
+          Request::StoreSource => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<StoreSource>>("Request::StoreSource", pos),
+          Request::KeepSource => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<KeepSource>>("Request::KeepSource", pos),
+          Request::RemoveShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RemoveShuffle>>("Request::RemoveShuffle", pos),
+          Request::SetShuffleLimits => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetShuffleLimits>>("Request::SetShuffleLimits", pos),
+          Request::ListShuffles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListShuffles>>("Request::ListShuffles", pos),
+          Request::SurveyShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SurveyShuffle>>("Request::SurveyShuffle", pos),
           _ => Ok(()),
         }
      })?
@@ -28550,15 +33698,15 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Request::FinalizeShuffle => {
-          if let Some(x) = self.request_as_finalize_shuffle() {
+        Request::FreezeShuffle => {
+          if let Some(x) = self.request_as_freeze_shuffle() {
             ds.field("request", &x)
           } else {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Request::ReadPartition => {
-          if let Some(x) = self.request_as_read_partition() {
+        Request::ReadPartitions => {
+          if let Some(x) = self.request_as_read_partitions() {
             ds.field("request", &x)
           } else {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -28699,6 +33847,76 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
         },
         Request::ListKeys => {
           if let Some(x) = self.request_as_list_keys() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::RegisterApplication => {
+          if let Some(x) = self.request_as_register_application() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::RegisterShuffle => {
+          if let Some(x) = self.request_as_register_shuffle() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::GetShuffle => {
+          if let Some(x) = self.request_as_get_shuffle() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::SealShuffle => {
+          if let Some(x) = self.request_as_seal_shuffle() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::StoreSource => {
+          if let Some(x) = self.request_as_store_source() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::KeepSource => {
+          if let Some(x) = self.request_as_keep_source() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::RemoveShuffle => {
+          if let Some(x) = self.request_as_remove_shuffle() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::SetShuffleLimits => {
+          if let Some(x) = self.request_as_set_shuffle_limits() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::ListShuffles => {
+          if let Some(x) = self.request_as_list_shuffles() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::SurveyShuffle => {
+          if let Some(x) = self.request_as_survey_shuffle() {
             ds.field("request", &x)
           } else {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -28911,9 +34129,9 @@ impl<'a> ReplyEnvelope<'a> {
             .expect("Invalid union table, expected `Reply::Grant`.")
             .unpack()
       )),
-      Reply::Finalized => ReplyT::Finalized(alloc::boxed::Box::new(
-        self.reply_as_finalized()
-            .expect("Invalid union table, expected `Reply::Finalized`.")
+      Reply::Frozen => ReplyT::Frozen(alloc::boxed::Box::new(
+        self.reply_as_frozen()
+            .expect("Invalid union table, expected `Reply::Frozen`.")
             .unpack()
       )),
       Reply::PartitionData => ReplyT::PartitionData(alloc::boxed::Box::new(
@@ -28959,6 +34177,26 @@ impl<'a> ReplyEnvelope<'a> {
       Reply::Keys => ReplyT::Keys(alloc::boxed::Box::new(
         self.reply_as_keys()
             .expect("Invalid union table, expected `Reply::Keys`.")
+            .unpack()
+      )),
+      Reply::Shuffle => ReplyT::Shuffle(alloc::boxed::Box::new(
+        self.reply_as_shuffle()
+            .expect("Invalid union table, expected `Reply::Shuffle`.")
+            .unpack()
+      )),
+      Reply::ShuffleReport => ReplyT::ShuffleReport(alloc::boxed::Box::new(
+        self.reply_as_shuffle_report()
+            .expect("Invalid union table, expected `Reply::ShuffleReport`.")
+            .unpack()
+      )),
+      Reply::Pushed => ReplyT::Pushed(alloc::boxed::Box::new(
+        self.reply_as_pushed()
+            .expect("Invalid union table, expected `Reply::Pushed`.")
+            .unpack()
+      )),
+      Reply::Surveyed => ReplyT::Surveyed(alloc::boxed::Box::new(
+        self.reply_as_surveyed()
+            .expect("Invalid union table, expected `Reply::Surveyed`.")
             .unpack()
       )),
       _ => ReplyT::NONE,
@@ -29254,13 +34492,13 @@ impl<'a> ReplyEnvelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn reply_as_finalized(&self) -> Option<Finalized<'a>> {
-    if self.reply_type() == Reply::Finalized {
+  pub fn reply_as_frozen(&self) -> Option<Frozen<'a>> {
+    if self.reply_type() == Reply::Frozen {
       self.reply().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { Finalized::init_from_table(t) }
+       unsafe { Frozen::init_from_table(t) }
      })
     } else {
       None
@@ -29402,6 +34640,66 @@ impl<'a> ReplyEnvelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_shuffle(&self) -> Option<Shuffle<'a>> {
+    if self.reply_type() == Reply::Shuffle {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Shuffle::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_shuffle_report(&self) -> Option<ShuffleReport<'a>> {
+    if self.reply_type() == Reply::ShuffleReport {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ShuffleReport::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_pushed(&self) -> Option<Pushed<'a>> {
+    if self.reply_type() == Reply::Pushed {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Pushed::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_surveyed(&self) -> Option<Surveyed<'a>> {
+    if self.reply_type() == Reply::Surveyed {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Surveyed::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for ReplyEnvelope<'_> {
@@ -29430,7 +34728,7 @@ impl ::flatbuffers::Verifiable for ReplyEnvelope<'_> {
           Reply::TrashListing => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TrashListing>>("Reply::TrashListing", pos),
           Reply::Block => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Block>>("Reply::Block", pos),
           Reply::Grant => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Grant>>("Reply::Grant", pos),
-          Reply::Finalized => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Finalized>>("Reply::Finalized", pos),
+          Reply::Frozen => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Frozen>>("Reply::Frozen", pos),
           Reply::PartitionData => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PartitionData>>("Reply::PartitionData", pos),
           Reply::JobRecord => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobRecord>>("Reply::JobRecord", pos),
           Reply::JobProgress => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobProgress>>("Reply::JobProgress", pos),
@@ -29440,6 +34738,10 @@ impl ::flatbuffers::Verifiable for ReplyEnvelope<'_> {
           Reply::View => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<View>>("Reply::View", pos),
           Reply::Key => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Key>>("Reply::Key", pos),
           Reply::Keys => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Keys>>("Reply::Keys", pos),
+          Reply::Shuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Shuffle>>("Reply::Shuffle", pos),
+          Reply::ShuffleReport => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ShuffleReport>>("Reply::ShuffleReport", pos),
+          Reply::Pushed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Pushed>>("Reply::Pushed", pos),
+          Reply::Surveyed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Surveyed>>("Reply::Surveyed", pos),
           _ => Ok(()),
         }
      })?
@@ -29620,8 +34922,8 @@ impl ::core::fmt::Debug for ReplyEnvelope<'_> {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Reply::Finalized => {
-          if let Some(x) = self.reply_as_finalized() {
+        Reply::Frozen => {
+          if let Some(x) = self.reply_as_frozen() {
             ds.field("reply", &x)
           } else {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -29685,6 +34987,34 @@ impl ::core::fmt::Debug for ReplyEnvelope<'_> {
         },
         Reply::Keys => {
           if let Some(x) = self.reply_as_keys() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Shuffle => {
+          if let Some(x) = self.reply_as_shuffle() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::ShuffleReport => {
+          if let Some(x) = self.reply_as_shuffle_report() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Pushed => {
+          if let Some(x) = self.reply_as_pushed() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Surveyed => {
+          if let Some(x) = self.reply_as_surveyed() {
             ds.field("reply", &x)
           } else {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -22,6 +22,7 @@ pub mod handshake;
 mod link;
 mod network;
 mod secret;
+mod shuffles;
 mod values;
 pub mod wire;
 

@@ -2,7 +2,6 @@
 
 use crate::generated;
 use flatbuffers::{FlatBufferBuilder, VerifierOptions};
-use shardmill_base::batch::Totals;
 use shardmill_base::limits::{LOT_BLOCKS, MESSAGE_BYTES_MAX};
 use shardmill_base::{BlockId, Error, ErrorKind, NodeId, Result, Token};
 use std::cell::Cell;
@@ -57,13 +56,14 @@ owned! {
     Request, Reply, RequestEnvelope, RequestId, Origin, Failure, BlockName, Place, Disk, Node, Replica, DiskHealth,
     CopyOutcome, Deletion, Copy, DiskStatus, NodeStatus, MemberStatus, Layout, Trashed, Destination, Part,
     SmallBlock, Value, Change, Stamp,
-    Shuffle, ShuffleName, MapAttempt, Tally, PartitionTally, Cursor, Split, Stage, Plan, StageProgress, Broadcast, Task
+    Worker, Source, Span, ShuffleUsage, HeldShuffle, ShuffleRule, ShuffleStatus, ApplicationStatus, Writer, CommittedMap,
+    ShuffleName, MapAttempt, Tally, PartitionTally, Cursor, Split, Stage, Plan, StageProgress, Broadcast, Task
 }
 
 replies! {
     Done, Lease, Redirect, Member, Members, RaftReply, BackupPiece, Joined, Orders, Rebalancing, Status, Usage,
-    Entry, Listing, TrashListing, Block, Grant, Finalized, PartitionData, JobRecord, JobProgress, Claim, TaskResult,
-    Values, View, Key, Keys
+    Entry, Listing, TrashListing, Block, Grant, Frozen, PartitionData, JobRecord, JobProgress, Claim, TaskResult,
+    Values, View, Key, Keys, Shuffle, ShuffleReport, Pushed, Surveyed
 }
 
 requests! {
@@ -111,10 +111,11 @@ requests! {
     VerifyBlock => Done,
     GrantShuffle => Grant,
     ReservePush => Done,
-    Push => Done,
+    Push => Pushed,
     CommitMap => Done,
-    FinalizeShuffle => Finalized,
-    ReadPartition => PartitionData,
+    SurveyShuffle => Surveyed,
+    FreezeShuffle => Frozen,
+    ReadPartitions => PartitionData,
     DropShuffle => Done,
     SubmitJob => Done,
     FinishJob => Done,
@@ -135,6 +136,15 @@ requests! {
     CreateKey => Key,
     RevokeKey => Done,
     ListKeys => Keys,
+    RegisterApplication => Done,
+    RegisterShuffle => Done,
+    GetShuffle => Shuffle,
+    SealShuffle => Done,
+    StoreSource => Done,
+    KeepSource => Done,
+    RemoveShuffle => Done,
+    SetShuffleLimits => Done,
+    ListShuffles => ShuffleReport,
 }
 
 fn verified<'a, T>(bytes: &'a [u8]) -> Result<T::Inner>
@@ -200,16 +210,14 @@ pub fn revoked(principal: &str) -> Error {
     ErrorKind::Denied.because(format!("the access key {principal} has been revoked; ask for a new one"))
 }
 
+pub fn over_shuffle_quota(application: Token) -> Error {
+    let advice = "remove shuffles that it no longer needs, or see `shardmill shuffle quota`";
+    ErrorKind::OverQuota.because(format!("application {application} is over its quota of shuffle data; {advice}"))
+}
+
 /// The wall clock, as messages carry it.
 pub fn unix_ms() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
-}
-
-impl Shuffle {
-    /// The index of the shard that owns `partition`.
-    pub fn shard_of(&self, partition: u32) -> usize {
-        partition as usize * self.shards.len() / self.partitions as usize
-    }
 }
 
 impl Node {
@@ -273,11 +281,5 @@ impl From<BlockId> for BlockName {
 impl From<BlockName> for BlockId {
     fn from(name: BlockName) -> Self {
         Self { owner: Token(name.owner), serial: name.serial }
-    }
-}
-
-impl From<Totals> for Tally {
-    fn from(Totals { records, bytes, digest }: Totals) -> Self {
-        Self { records, bytes, digest }
     }
 }

@@ -14,6 +14,7 @@ mod proposer;
 mod queries;
 mod raft;
 mod service;
+mod shuffle_master;
 mod snapshot;
 mod soft_state;
 mod state;

@@ -38,7 +38,10 @@ pub fn needs_contact(request: &Request) -> bool {
     match request {
         Stat(stat) => stat.with_blocks,
         List(list) => list.with_blocks,
-        other => matches!(other, AllocateBlock(_) | CheckChain(_) | GetStatus(_) | ForgetNode(_)),
+        other => matches!(
+            other,
+            AllocateBlock(_) | CheckChain(_) | GetStatus(_) | ForgetNode(_) | RegisterShuffle(_) | GetShuffle(_)
+        ),
     }
 }
 
@@ -126,9 +129,31 @@ impl Query<'_> {
                 let object = wire::BlockName { owner: grant.owner, serial: 0 };
                 Reply::Grant(self.secret.grant_to(self.principal, &[], Access::Shuffle, object, SHUFFLE_GRANT_LIFE))
             }
+            Request::GetShuffle(get) => self.shuffle(&get)?.into(),
+            Request::ListShuffles(list) => {
+                let is_admin = |principal| state.keys.get(principal).is_ok_and(|key| key.has(wire::Right::Admin));
+                let is_shown = |id: Token| {
+                    list.application.is_none_or(|wanted| wanted == id.0)
+                        && self.principal.is_none_or(|it| is_admin(it) || state.leases.is_held_by(id, it))
+                };
+                crate::shuffle_master::report(state, self.soft, is_shown).into()
+            }
             Request::GetJob(get) => state.jobs.record(Token(get.job))?.into(),
             other => return Err(wire::unsupported(&other)),
         })
+    }
+
+    fn shuffle(&self, &wire::GetShuffle { application, number }: &wire::GetShuffle) -> Result<wire::Shuffle> {
+        let missing = || ErrorKind::NotFound.because(format!("there is no shuffle {}/{number}", Token(application)));
+        let record = self.state.shuffles.application(Token(application))?.shuffles.get(&number).ok_or_else(missing)?;
+        let (mut layout, locate) = (record.layout(), self.soft.healer.locator(self.origin));
+        let parts = layout.sources.iter_mut().flat_map(|source| [&mut source.data, &mut source.index]).flatten();
+        for block in parts.flat_map(|part| &mut part.blocks) {
+            *block = self.block(block.name.into(), block.length, locate(block.name.into(), block.length));
+        }
+        let object = layout.name.granted_object();
+        layout.grant = Some(self.secret.grant_to(self.principal, &[], Access::Shuffle, object, SHUFFLE_GRANT_LIFE));
+        Ok(layout)
     }
 
     fn may_see(&self, path: &str) -> bool {

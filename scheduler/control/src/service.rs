@@ -207,8 +207,15 @@ impl ControlPlane {
 /// The part of a change that rests on soft state or on chance, which the log must not.
 fn prepare(request: &mut Request, state: &State, soft: &mut SoftState) -> Result<()> {
     let (owner, parts) = match request {
-        Request::CloseFile(close) => (close.lease, std::slice::from_mut(&mut *close.part)),
-        Request::FinishJob(finish) => (finish.job, &mut finish.output[..]),
+        Request::CloseFile(close) => (close.lease, vec![&mut *close.part]),
+        Request::KeepSource(keep) => (keep.lease, vec![&mut *keep.data, &mut *keep.index]),
+        Request::FinishJob(finish) => (finish.job, finish.output.iter_mut().collect()),
+        Request::RegisterShuffle(register) => {
+            let wire::Shuffle { name, partitions, replicas, split_bytes, .. } = *register.shuffle;
+            let workers = crate::shuffle_master::choose_workers(state, soft, &register.shuffle)?;
+            *register.shuffle = wire::Shuffle { name, partitions, replicas, split_bytes, workers, ..<_>::default() };
+            return Ok(());
+        }
         Request::Join(join) => {
             let refuse = |error: &shardmill_base::Error| {
                 soft.refusals.insert(join.node.address.clone(), (Instant::now(), error.message.clone()));

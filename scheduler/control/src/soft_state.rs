@@ -33,6 +33,7 @@ pub struct SoftState {
     pub contacts: BTreeMap<NodeId, Contact>,
     /// Why each address was last refused, and when.
     pub refusals: HashMap<String, (Instant, String)>,
+    over_quota: Vec<u64>,
     began: Instant,
     /// Nodes' silence is measured against this, not the clock, so a stalled leader blames nobody.
     latest_tick: Instant,
@@ -52,6 +53,7 @@ impl SoftState {
             healer,
             contacts,
             refusals,
+            over_quota: Vec::new(),
             began: now,
             latest_tick: now,
             is_starting: true,
@@ -101,6 +103,7 @@ impl SoftState {
         }
         self.refusals.retain(|_, (when, _)| now - *when < SILENCE_MAX);
         self.refresh_all(state);
+        self.over_quota = crate::shuffle_master::over_quota(state, self);
         self.terms.expired(&state.leases, now)
     }
 
@@ -192,8 +195,7 @@ impl SoftState {
             }
             _ => {}
         }
-        let (replicas, copies, owners) =
-            (std::mem::take(&mut beat.replicas), std::mem::take(&mut beat.copies), std::mem::take(&mut beat.owners));
+        let (replicas, copies) = (std::mem::take(&mut beat.replicas), std::mem::take(&mut beat.copies));
         (contact.heard, contact.latest) = (now, Some((beat.clone(), wire::Orders::default())));
         if beat.report_begins {
             self.healer.begin_report(node);
@@ -212,10 +214,17 @@ impl SoftState {
         }
         copies.iter().for_each(|copy| self.healer.copy_ended(node, copy.block.into(), copy.succeeded, now));
         self.healer.work(state, now);
-        let ended_owners = owners.into_iter().filter(|&owner| state.leases.has_ended(Token(owner))).collect();
+        let ended_owners = beat.owners.iter().copied().filter(|&owner| state.leases.has_ended(Token(owner))).collect();
         let revoked = Some(state.keys.revoked()).filter(|revoked| beat.revoked_keys != Some(revoked.len() as u64));
         let revoked_keys = revoked.map(|revoked| revoked.iter().cloned().collect());
-        let orders = wire::Orders { ended_owners, revoked_keys, ..self.orders(state, node) };
+        let orders = wire::Orders {
+            ended_owners,
+            revoked_keys,
+            drop_shuffles: Some(crate::shuffle_master::unneeded(state, &beat)),
+            over_quota: Some(self.over_quota.clone()),
+            shuffle_disk_percent: state.shuffles.disk_percent(),
+            ..self.orders(state, node)
+        };
         self.contacts.get_mut(&node).expect("found above").latest = Some((beat, orders.clone()));
         Ok(orders)
     }

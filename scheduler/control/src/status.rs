@@ -50,9 +50,10 @@ fn of_node(state: &State, soft: &SoftState, node: NodeId, contact: &Contact) -> 
             used_bytes: held.bytes,
         }
     };
+    let is_idle = beat.is_some_and(|beat| beat.owners.is_empty() && beat.shuffles.iter().all(Vec::is_empty));
     // Nothing says which blocks rely on a node that is down, so it is drained only once none is short.
     let is_spared = || match live {
-        true => (0..site.disks.len() as u16).all(is_quiet) && soft.healer.can_lose(node, None),
+        true => is_idle && (0..site.disks.len() as u16).all(is_quiet) && soft.healer.can_lose(node, None),
         false => soft.healer.health().is_current && soft.healer.health().short + soft.healer.health().missing == 0,
     };
     wire::NodeStatus {

@@ -4,7 +4,7 @@ use crate::stage_plan::{self, Share};
 use crate::tasks::{Claim, TaskLeases, Tasks};
 use shardmill_base::limits::RESERVED_VALUES;
 use shardmill_base::{Context, ErrorKind, NodeId, Result, Token};
-use shardmill_client::shuffle::Shuffle;
+use shardmill_client::shuffle::{Application, Shuffle, ShuffleOptions};
 use shardmill_rpc::wire;
 use shardmill_session::Control;
 use std::sync::{Arc, Mutex};
@@ -135,16 +135,17 @@ impl Coordinator {
         };
         let mut written = None;
         if stage.partitions > 0 {
-            let name = wire::ShuffleName { owner: self.job.0, number: index as u64, generation: 0 };
-            let shuffle = written.insert(Shuffle::create(&self.control, name, stage.partitions, nodes).await?);
+            let application = Application::under(&self.control, self.job, &plan.name, None).await?;
+            let shuffle =
+                written.insert(application.shuffle(index as u64, ShuffleOptions::new(stage.partitions)).await?);
             common.output = Some(Box::new(shuffle.layout().clone()));
         }
         self.start_stage(index, common, shares, nodes, plan.attempts.into());
 
         let (attempts, results): (Vec<_>, Vec<_>) = self.finish_stage(nodes).await?.into_iter().unzip();
-        let Some(shuffle) = written else { return Ok(FinishedStage { shuffle: None, results }) };
+        let Some(mut shuffle) = written else { return Ok(FinishedStage { shuffle: None, results }) };
         let winners: Vec<_> = (0..).zip(attempts).map(|(map, attempt)| wire::MapAttempt { map, attempt }).collect();
-        let tallies = shuffle.finalize(&winners).await.context(|| format!("the shuffle of stage {}", stage.name))?;
+        let tallies = shuffle.finalize(&winners).await.context(|| format!("stage {}", stage.name))?;
         Ok(FinishedStage { shuffle: Some((shuffle, tallies)), results })
     }
 

@@ -24,9 +24,9 @@ pub fn of_partitions(shuffle: &wire::Shuffle, tallies: &[wire::Tally], task_byte
     let input_total = tallies.iter().map(|tally| tally.bytes).sum();
     let (mut shares, mut input_offset) = (Vec::<Share>::new(), 0);
     for (partition, &wire::Tally { bytes, .. }) in (0..).zip(tallies) {
-        let shard = shuffle.shard_of(partition);
+        let shard = shuffle.home_of(partition);
         let has_room = |share: &&mut Share| {
-            shuffle.shard_of(share.task.first_partition) == shard && share.bytes + bytes < task_bytes
+            shuffle.home_of(share.task.first_partition) == shard && share.bytes + bytes < task_bytes
         };
         match shares.last_mut().filter(has_room) {
             Some(share) => {
@@ -40,7 +40,7 @@ pub fn of_partitions(shuffle: &wire::Shuffle, tallies: &[wire::Tally], task_byte
                     input_total,
                     ..<_>::default()
                 };
-                shares.push(Share { task, bytes, holders: vec![NodeId(shuffle.shards[shard].node)] });
+                shares.push(Share { task, bytes, holders: vec![NodeId(shuffle.workers[shard].place.node)] });
             }
         }
         input_offset += bytes;
@@ -54,7 +54,11 @@ mod tests {
 
     #[test]
     fn tasks_cover_every_partition_once_and_stay_within_a_shard() {
-        let shuffle = wire::Shuffle { partitions: 6, shards: vec![<_>::default(); 2], ..<_>::default() };
+        let shuffle = wire::Shuffle {
+            partitions: 6,
+            workers: [3, 6].map(|partitions_end| wire::Worker { partitions_end, ..<_>::default() }).into(),
+            ..<_>::default()
+        };
         let tallies = [4, 4, 1, 0, 30, 2].map(|bytes| wire::Tally { bytes, ..<_>::default() });
         let cuts = |task_bytes| -> Vec<_> {
             let tasks = of_partitions(&shuffle, &tallies, task_bytes).into_iter().map(|share| share.task);

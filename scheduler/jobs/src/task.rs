@@ -2,10 +2,12 @@
 
 use crate::{Batch, Broadcast};
 use shardmill_base::limits::{KIB, MIB, RECORD_BYTES_MAX};
-use shardmill_base::{ErrorKind, Result};
+use shardmill_base::{ErrorKind, Result, Token};
 use shardmill_client::BlockWriter;
 use shardmill_client::local::LocalPart;
-use shardmill_client::shuffle::{Route, Shuffle, ShuffleReader, ShuffleWriter};
+use shardmill_client::shuffle::{
+    Compression, ReaderOptions, Route, Shuffle, ShuffleReader, ShuffleWriter, WriterOptions,
+};
 use shardmill_rpc::wire;
 use shardmill_session::Control;
 use std::ops::Range;
@@ -58,11 +60,11 @@ impl Task {
 
     /// Sets lines aside on the task's own node, which moves them to disk when its memory is short.
     pub fn stash(&self, write: impl FnOnce(&mut Scatter) -> Result<()>) -> Result<Stash> {
-        // Stages number their shuffles from zero; a task's own go by its lease.
         let number = self.description.lease << 32 | u64::from(self.scratch_shuffles.fetch_add(1, Relaxed));
-        let (name, runtime) = (wire::ShuffleName { owner: self.job, number, generation: 0 }, self.control.runtime());
-        let shuffle = runtime.block_on(Shuffle::create(&self.control, name, 1, std::slice::from_ref(&self.node)))?;
-        let (stash, writer) = (Stash { shuffle, runtime: runtime.clone() }, wire::MapAttempt::default());
+        let (wire::Node { id: node, address, shards, .. }, runtime) = (self.node.clone(), self.control.runtime());
+        let place = wire::Place { node, address, shard: fastrand::u16(..shards) };
+        let shuffle = runtime.block_on(Shuffle::scratch(&self.control, Token(self.job), number, place))?;
+        let (mut stash, writer) = (Stash { shuffle, runtime: runtime.clone() }, wire::MapAttempt::default());
         let mut scatter = Scatter::new(self, stash.shuffle.clone(), writer);
         write(&mut scatter)?;
         scatter.commit()?;
@@ -87,7 +89,7 @@ impl Stash {
 impl Drop for Stash {
     fn drop(&mut self) {
         // If this fails, they go with the job.
-        let _ = self.runtime.block_on(self.shuffle.discard());
+        let _ = self.runtime.block_on(self.shuffle.remove());
     }
 }
 
@@ -103,7 +105,9 @@ pub struct Scatter {
 impl Scatter {
     pub(crate) fn new(task: &Task, shuffle: Shuffle, writer: wire::MapAttempt) -> Self {
         let (runtime, routes_max) = (task.control.runtime().clone(), task.chunk_bytes() / 16);
-        Self { runtime, writer: ShuffleWriter::new(shuffle, writer), routes: Vec::new(), routes_max }
+        // Nodes share a machine, so copying is cheaper than compressing.
+        let options = WriterOptions { buffer_bytes: 6 * task.chunk_bytes(), compression: Compression::None };
+        Self { runtime, writer: shuffle.writer(writer, options), routes: Vec::new(), routes_max }
     }
 
     /// Sends each of `lines`, which all end in a newline, to the partition that `route` picks for its text.
@@ -126,7 +130,7 @@ impl Scatter {
                 *partition = route(&rest[start..start + *length as usize - 1]);
                 start += *length as usize;
             }
-            self.runtime.block_on(self.writer.write(&rest[..end], &self.routes))?;
+            self.runtime.block_on(self.writer.write_routed(&rest[..end], &self.routes))?;
             rest = &rest[end..];
         }
         Ok(())
@@ -151,7 +155,7 @@ impl Partition {
         Self {
             runtime,
             index: partitions.start,
-            reader: ShuffleReader::new(shuffle, partitions, read_bytes),
+            reader: shuffle.reader(partitions, ReaderOptions { buffer_bytes: 2 * read_bytes, maps: None }),
             ended: false,
             bytes_read: 0,
         }
@@ -178,7 +182,7 @@ impl Iterator for Partition {
     type Item = Result<Batch>;
 
     fn next(&mut self) -> Option<Result<Batch>> {
-        let batch = if self.ended { None } else { self.runtime.block_on(self.reader.next()).transpose() };
+        let batch = if self.ended { None } else { self.runtime.block_on(self.reader.next_of_partition()).transpose() };
         self.ended = batch.is_none();
         self.bytes_read += batch.iter().flatten().map(|batch| batch.records.len() as u64).sum::<u64>();
         batch

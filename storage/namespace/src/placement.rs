@@ -30,7 +30,7 @@ impl Origin {
     }
 }
 
-pub(crate) fn lag_limit(sites: &Sites) -> Duration {
+pub fn lag_limit(sites: &Sites) -> Duration {
     balance::lag_limit(sites.values().filter(|site| site.is_up()).map(Site::latency))
 }
 

@@ -55,11 +55,11 @@ impl References {
         self.remove(block, PIN);
     }
 
-    pub(crate) fn add_file(&mut self, file: &File) {
+    pub fn add_file(&mut self, file: &File) {
         file.blocks.iter().for_each(|block| self.add(block.id, block.length, file.replicas));
     }
 
-    pub(crate) fn remove_file(&mut self, file: &File) {
+    pub fn remove_file(&mut self, file: &File) {
         file.blocks.iter().for_each(|block| self.remove(block.id, file.replicas));
     }
 

@@ -54,7 +54,7 @@ impl Site {
     }
 
     /// That of its best disk, which is where it would put a block.
-    pub(crate) fn latency(&self) -> Duration {
+    pub fn latency(&self) -> Duration {
         self.sound_disks().map(|disk| disk.latency).min().unwrap_or_default()
     }
 

@@ -144,10 +144,4 @@ impl BlockWriter {
         self.unfinished.push(sync.clone().map(|synced| synced.map(drop)).boxed_local().shared());
         sync
     }
-
-    /// Writes a whole spill, and makes it readable without a sync.
-    pub async fn write_spill(mut self, packets: Vec<Bytes>) -> Result<()> {
-        self.append(packets)?.await?;
-        self.open.publish(self.open.written.get()).map(drop)
-    }
 }

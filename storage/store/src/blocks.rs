@@ -7,7 +7,7 @@ use crate::volume::{Damage, Extent, Volume};
 use crate::{Event, ShardHealth};
 use futures::channel::mpsc::UnboundedSender;
 use futures::future::{join_all, try_join_all};
-use shardmill_base::packet::{self, DATA_BYTES};
+use shardmill_base::packet::DATA_BYTES;
 use shardmill_base::{BlockId, Buffer, ErrorKind, Result, balance};
 use shardmill_rpc::wire::{self, Condition};
 use shardmill_shard::{Disk, spawn};
@@ -20,7 +20,6 @@ pub enum Purpose {
     Write,
     /// It may take the place of a replica that is short, damaged or on a disk that is going.
     Copy,
-    Spill,
 }
 
 pub struct Blocks {
@@ -78,14 +77,13 @@ impl Blocks {
         (self.extents.borrow().len(), self.bytes.get())
     }
 
-    /// The durable block that is `skipped` on from the first after `block`, going round, with its sound length.
+    /// The block that is `skipped` on from the first after `block`, going round, with its sound length.
     pub fn next_after(&self, block: BlockId, skipped: usize) -> Option<(BlockId, u64)> {
         let (extents, after) = (self.extents.borrow(), (std::ops::Bound::Excluded(block), std::ops::Bound::Unbounded));
-        let mut durable = extents.range(after).chain(&*extents).filter(|(_, it)| it.segment.kind == Kind::Durable);
-        durable.nth(skipped).map(|(&block, extent)| (block, extent.sound_length.into()))
+        extents.range(after).chain(&*extents).nth(skipped).map(|(&block, extent)| (block, extent.sound_length.into()))
     }
 
-    /// Announces every durable block.
+    /// Announces every block.
     pub fn report(&self) {
         self.extents.borrow().keys().for_each(|&block| self.announce(block));
     }
@@ -93,7 +91,6 @@ impl Blocks {
     /// Tells the node how the block stands now.
     pub(crate) fn announce(&self, block: BlockId) {
         let (length, disk, condition) = match self.extents.borrow().get(&block) {
-            Some(extent) if extent.segment.kind == Kind::Spill => return,
             Some(Extent { segment, length, sound_length, .. }) => (
                 *sound_length,
                 segment.volume,
@@ -123,7 +120,18 @@ impl Blocks {
             disks: self.volumes.iter().map(describe).collect(),
             open_blocks: self.writing.borrow().len() as u32,
             quiet_disks: quiet.map(|volume| volume.index).collect(),
+            ..ShardHealth::default()
         }
+    }
+
+    /// False if every disk has failed or is closed, as on a draining node.
+    pub fn has_open_disk(&self) -> bool {
+        self.volumes.iter().any(|volume| volume.takes_blocks())
+    }
+
+    /// Of all its disks that work.
+    pub fn free_bytes(&self) -> u64 {
+        self.volumes.iter().filter(|it| it.watch.check().is_ok()).map(|it| it.free_bytes.get()).sum()
     }
 
     pub fn close_disks(&self, closed: &[u16]) {
@@ -161,7 +169,7 @@ impl Blocks {
                 self.writing.borrow_mut().insert(block, false);
                 capacities.push(capacity);
             }
-            self.claim(if purpose == Purpose::Spill { Kind::Spill } else { Kind::Durable }, &capacities).await
+            self.claim(Kind::Durable, &capacities).await
         };
         let claimed = claim.await;
         let extents =
@@ -174,7 +182,7 @@ impl Blocks {
     }
 
     /// Tries the disks in turn, the likeliest to have room and time first.
-    async fn claim(&self, kind: Kind, capacities: &[u32]) -> Result<Vec<Extent>> {
+    pub(crate) async fn claim(&self, kind: Kind, capacities: &[u32]) -> Result<Vec<Extent>> {
         // A job that is running on a draining node may still spill.
         let mut volumes: Vec<_> = self.volumes.iter().filter(|it| kind == Kind::Spill || !it.is_closed.get()).collect();
         if volumes.len() > 1 {
@@ -252,28 +260,12 @@ impl Blocks {
         }
     }
 
-    /// Exactly the bytes `range` of a spill, unchecked: its batches have their producers' checksums.
-    pub async fn read_spill(&self, block: BlockId, range: Range<u64>) -> Result<Buffer> {
-        let extent = self.find(block, &range)?;
-        let (start, end) = (packet::framed_position(range.start), packet::framed_length(range.end));
-        let mut bytes = extent.segment.data.read(extent.offset + start, end.saturating_sub(start) as usize).await?;
-        let mut length = 0;
-        for span in packet::spans(range).filter(|span| !span.is_empty()) {
-            bytes.copy_within((span.start - start) as usize..(span.end - start) as usize, length);
-            length += (span.end - span.start) as usize;
-        }
-        bytes.truncate(length);
-        Ok(bytes)
-    }
-
     /// The blocks are gone for readers and reports at once. The future that it returns frees their space.
     pub fn delete(self: &Rc<Self>, blocks: Vec<BlockId>) -> impl Future<Output = ()> + use<> {
         let mut doomed = Vec::new();
         for block in blocks {
             let extent = self.set(block, None);
-            if extent.as_ref().is_none_or(|extent| extent.segment.kind == Kind::Durable) {
-                self.announce(block);
-            }
+            self.announce(block);
             let is_open = self.writing.borrow_mut().get_mut(&block).map(|is_deleted| *is_deleted = true).is_some();
             // An open block's writer frees its own extent, which it may still be writing to.
             doomed.extend(extent.filter(|extent| !is_open || extent.capacity > 0).map(|extent| (block, extent)));

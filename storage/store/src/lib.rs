@@ -20,3 +20,4 @@ pub use service::{Event, Order, Settings, ShardHealth, Store};
 
 #[cfg(test)]
 mod tests;
+pub use shuffle::Limits as ShuffleLimits;

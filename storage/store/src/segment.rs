@@ -22,7 +22,7 @@ const GROWTH_BYTES_MAX: u64 = 256 * MIB as u64;
 pub enum Kind {
     /// Written directly, synced and logged.
     Durable,
-    /// Written through the page cache, with no log. A restart discards it.
+    /// Never synced, and with no log. A restart discards it.
     Spill,
 }
 
@@ -94,7 +94,7 @@ impl Segment {
     /// Opens a segment's files, creating any that is missing.
     pub async fn open(disk: &dyn Disk, id: u64, kind: Kind, volume: u16) -> Result<Self> {
         let (data, log) = match kind {
-            Kind::Spill => (disk.open(&kind.file_name(id), Caching::Cached).await?, None),
+            Kind::Spill => (disk.open(&kind.file_name(id), Caching::Direct).await?, None),
             Kind::Durable => {
                 let data = disk.open(&kind.file_name(id), Caching::Direct).await?;
                 (data, Some(disk.open(&log_name(id), Caching::Direct).await?))

@@ -3,7 +3,7 @@
 use crate::blocks::Blocks;
 use crate::copier::Copier;
 use crate::pacer::Pacer;
-use crate::shuffle::Worker;
+use crate::shuffle::{Limits, Worker};
 use crate::{receiver, scrubber, small_blocks};
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender};
 use futures::{StreamExt, stream};
@@ -37,8 +37,6 @@ pub enum Event {
     Replica(wire::Replica),
     /// Every replica has been announced since the last [`Order::Report`].
     Reported,
-    /// The shard holds shuffle data of this lease.
-    Owner(Token),
     Copied(wire::CopyOutcome),
     Health(ShardHealth),
 }
@@ -51,6 +49,8 @@ pub struct ShardHealth {
     pub open_blocks: u32,
     /// The disks that it knows to be closed, and has no block open on.
     pub quiet_disks: Vec<u16>,
+    pub shuffles: Vec<wire::HeldShuffle>,
+    pub shuffle_memory_bytes: u64,
 }
 
 /// What a node's control side tells a shard.
@@ -65,7 +65,10 @@ pub enum Order {
     CloseDisks(Vec<u16>),
     /// Free the space that damaged logs do not list.
     Reclaim,
-    DropShuffles(Token),
+    DropShufflesOf(Token),
+    /// In order.
+    DropShuffles(Vec<wire::ShuffleName>),
+    LimitShuffles(Limits),
     Stop,
 }
 
@@ -110,7 +113,7 @@ impl Store {
             small_blocks: <_>::default(),
             copier: Copier::new(settings.transfer_bytes / 8),
             reads: Budget::new(settings.transfer_bytes),
-            shuffles: Worker::new(blocks.clone(), settings.shuffle_bytes, events.clone()),
+            shuffles: Worker::new(blocks.clone(), settings.shards, settings.shuffle_bytes),
             term: Cell::new(0),
             settings,
             blocks,
@@ -133,7 +136,12 @@ impl Store {
     }
 
     fn tell_health(&self) {
-        let _ = self.events.unbounded_send(Event::Health(self.blocks.health()));
+        let (shuffles, shuffle_memory_bytes) = (self.shuffles.held(), self.shuffles.memory_bytes() as u64);
+        let _ = self.events.unbounded_send(Event::Health(ShardHealth {
+            shuffles,
+            shuffle_memory_bytes,
+            ..self.blocks.health()
+        }));
     }
 
     fn obey(self: &Rc<Self>, order: Order) -> bool {
@@ -160,7 +168,9 @@ impl Store {
                 spawn(scrubber::choose_among_twins(self.blocks.clone()));
             }
             Order::Reclaim => spawn(self.blocks.clone().reclaim()),
-            Order::DropShuffles(owner) => self.shuffles.drop_where(|name| name.owner == owner.0),
+            Order::DropShufflesOf(owner) => self.shuffles.drop_where(|name| name.owner == owner.0),
+            Order::DropShuffles(names) => self.shuffles.drop_where(|name| names.binary_search(name).is_ok()),
+            Order::LimitShuffles(limits) => drop(self.shuffles.limits.replace(limits)),
             Order::Stop => return false,
         }
         true
@@ -186,7 +196,8 @@ impl Store {
             Request::OpenBlock(open) => return receiver::receive(self, *open, grant, responder).await,
             Request::StoreBlocks(blocks) => return small_blocks::receive(self, *blocks, responder).await,
             Request::ReservePush(push) => match self.reserve_push(&push, grant.as_deref()).await {
-                Ok(room) => return room.receive(responder).await,
+                Ok(Some(room)) => return room.receive(responder).await,
+                Ok(None) => Ok(Answer::new(())),
                 Err(error) => Err(error),
             },
             request => self.answer(request, grant.as_deref()).await,
@@ -195,7 +206,7 @@ impl Store {
     }
 
     fn shuffles(&self, name: wire::ShuffleName, grant: Option<&wire::Grant>) -> Result<&Rc<Worker>> {
-        self.secret.check(grant, Access::Shuffle, wire::BlockName { owner: name.owner, serial: 0 })?;
+        self.secret.check(grant, Access::Shuffle, name.granted_object())?;
         Ok(&self.shuffles)
     }
 
@@ -203,7 +214,7 @@ impl Store {
         &self,
         push: &wire::ReservePush,
         grant: Option<&wire::Grant>,
-    ) -> Result<crate::shuffle::Room> {
+    ) -> Result<Option<crate::shuffle::Room>> {
         self.shuffles(push.shuffle, grant)?.reserve(push).await
     }
 
@@ -225,7 +236,7 @@ impl Store {
                 let packets = self.blocks.read_packets(read.name.into(), range).await?;
                 Ok(Answer { payload: vec![packets.freeze()], permit, ..Answer::new(()) })
             }
-            Request::ReadPartition(read) => {
+            Request::ReadPartitions(read) => {
                 self.pacer.client_is_active();
                 let (shuffles, bytes) = (self.shuffles(read.shuffle, grant)?, READ_BYTES_MAX.min(read.bytes as usize));
                 let permit = Some(self.reads.reserve(bytes).await);
@@ -233,8 +244,9 @@ impl Store {
                 Ok(Answer { payload, permit, ..Answer::new(data) })
             }
             Request::CommitMap(commit) => self.shuffles(commit.shuffle, grant)?.commit(&commit).map(Answer::new),
-            Request::FinalizeShuffle(finalize) => {
-                self.shuffles(finalize.shuffle, grant)?.finalize(&finalize).await.map(Answer::new)
+            Request::SurveyShuffle(survey) => Ok(Answer::new(self.shuffles(survey.shuffle, grant)?.survey(&survey))),
+            Request::FreezeShuffle(freeze) => {
+                self.shuffles(freeze.shuffle, grant)?.freeze(&freeze).await.map(Answer::new)
             }
             Request::DropShuffle(doomed) => {
                 self.shuffles(doomed.shuffle, grant)?.drop_where(|name| *name == doomed.shuffle);

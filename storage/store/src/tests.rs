@@ -8,7 +8,7 @@ use shardmill_base::{BlockId, ErrorKind, Result, Token};
 use shardmill_shard::{Backend, Caching, Disk, Local, Runtime, Shard, SimulatedDisk};
 use std::{collections::HashMap, io, rc::Rc, time::Duration};
 
-fn on_a_shard<F: Future<Output = ()>>(test: impl FnOnce() -> F + Send + 'static) {
+pub fn on_a_shard<F: Future<Output = ()>>(test: impl FnOnce() -> F + Send + 'static) {
     let (passed, verdict) = std::sync::mpsc::channel();
     let shard = Shard::start("test", Backend::Portable, None, move || async move {
         test().await;
@@ -18,7 +18,7 @@ fn on_a_shard<F: Future<Output = ()>>(test: impl FnOnce() -> F + Send + 'static)
     verdict.recv().expect("the test panicked");
 }
 
-async fn open(disk: &SimulatedDisk) -> Result<Rc<Blocks>> {
+pub async fn open(disk: &SimulatedDisk) -> Result<Rc<Blocks>> {
     open_all(&[disk]).await
 }
 
@@ -32,7 +32,9 @@ fn id(serial: u64) -> BlockId {
 }
 
 fn packets(serial: u64, length: usize) -> Bytes {
-    packet::interleave(id(serial), [vec![serial as u8; length].into()]).concat().into()
+    let mut packets = packet::lay_out(&vec![serial as u8; length][..]);
+    packet::stamp(&mut packets, id(serial), 0, &mut packet::Hasher::new());
+    packets.freeze()
 }
 
 /// Writes a block with a sync after each packet, and tells `acknowledged` of each length that is synced.

@@ -2,8 +2,8 @@
 
 use crate::table::align;
 use shardmill_base::Result;
-use shardmill_base::limits::{MIB, PARTITIONS_MAX, REPLICAS_DEFAULT};
-use shardmill_bench::{Load, Measurement, coordination};
+use shardmill_base::limits::{MIB, REPLICAS_DEFAULT};
+use shardmill_bench::{Load, Measurement, ShuffleShape, coordination};
 use shardmill_sdk::terminal::{Terminal, parse_size};
 use std::num::{NonZeroU16, NonZeroU32};
 
@@ -53,14 +53,12 @@ pub enum Command {
         #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
         duration: Option<std::time::Duration>,
     },
-    /// Shuffle 100-byte records. An operation is one map's output, then one partition
+    /// Shuffle 100-byte records. An operation is one map's output, then one reducer's input
     Shuffle {
         #[command(flatten)]
         amount: Amount,
-        #[arg(long, value_name = "N", default_value = "200")]
-        maps: NonZeroU32,
-        #[arg(long, value_name = "N", default_value_t = 200, value_parser = clap::value_parser!(u32).range(1..=i64::from(PARTITIONS_MAX)))]
-        partitions: u32,
+        #[command(flatten)]
+        shape: ShuffleShape,
     },
     /// Set 100-byte values from many clients, then time how soon a watcher sees a write
     Coord(coordination::Amount),
@@ -78,7 +76,7 @@ pub async fn run(command: Command, terminal: &Terminal) -> Result<()> {
         Command::Read { amount, read_size, path, duration } => {
             vec![load(amount).read(read_size, path.as_deref(), duration).await?]
         }
-        Command::Shuffle { amount, maps, partitions } => load(amount).shuffle(maps.get(), partitions).await?.into(),
+        Command::Shuffle { amount, shape } => load(amount).shuffle(shape).await?.into(),
         Command::Coord(amount) => coordination::run_on_cluster(&terminal.cluster_file()?, amount).await?.into(),
     };
     let as_row = |it: &Measurement| {

@@ -8,6 +8,7 @@ mod group;
 mod key;
 mod lease;
 mod node;
+mod shuffle;
 mod table;
 mod up;
 
@@ -45,6 +46,9 @@ enum Command {
     /// Deal partitions out among a group of servers
     #[command(subcommand)]
     Group(group::Command),
+    /// See the shuffles that applications hold, and limit them
+    #[command(subcommand)]
+    Shuffle(shuffle::Command),
     /// Give others limited access to a cluster
     #[command(subcommand)]
     Key(key::Command),
@@ -94,6 +98,7 @@ fn main() {
         Command::Coord(command) => coord::run(command, terminal).await,
         Command::Lease(command) => lease::run(command, terminal).await,
         Command::Group(command) => group::run(command, terminal).await,
+        Command::Shuffle(command) => shuffle::run(command, terminal).await,
         Command::Key(command) => key::run(command, terminal).await,
         Command::Up(options) => up::run(options, terminal).await,
         Command::Init(options) => node::init(&options),

@@ -38,7 +38,7 @@ pub struct Options {
     /// Each block gets a replica outside its first one's rack
     #[arg(long, value_name = "NAME", default_value = "default")]
     rack: String,
-    /// The pool that status shows the node in
+    /// The pool of shuffle workers that it belongs to
     #[arg(long, value_name = "NAME", default_value = "default")]
     pool: String,
     /// Shards. There is a task slot for each [default: one per core]

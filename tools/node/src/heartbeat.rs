@@ -10,8 +10,8 @@ use shardmill_base::{Context, Error, ErrorKind, Result, Token};
 use shardmill_coordinator::Scheduler;
 use shardmill_rpc::wire;
 use shardmill_session::Control;
-use shardmill_store::{Event, Order, ShardHealth};
-use std::collections::{BTreeMap, BTreeSet};
+use shardmill_store::{Event, Order, ShardHealth, ShuffleLimits};
+use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::{sync::SetOnce, task::spawn_blocking};
@@ -43,7 +43,6 @@ pub struct Books {
     beat: wire::Heartbeat,
     /// The shards that have yet to finish a report.
     reports_due: usize,
-    shuffle_owners: BTreeSet<Token>,
     health: BTreeMap<u16, ShardHealth>,
     closed_disks: Option<Vec<u16>>,
     /// The retirements that it has been told of, and those that its directories have recorded.
@@ -62,7 +61,6 @@ impl Books {
                 self.reports_due -= 1;
                 self.beat.report_ends = self.reports_due == 0;
             }
-            Event::Owner(owner) => drop(self.shuffle_owners.insert(owner)),
             Event::Copied(outcome) => self.beat.copies.push(outcome),
             Event::Health(health) => drop(self.health.insert(health.shard, health)),
         }
@@ -75,7 +73,10 @@ impl Books {
         beat.quiet_disks = self.closed_disks.clone().unwrap_or_default();
         beat.revoked_keys = self.revoked_keys;
         beat.retired_disks = self.retirements.1.lock().unwrap().clone();
+        let mut shuffles = BTreeMap::<_, wire::ShuffleUsage>::new();
         for shard in self.health.values() {
+            shard.shuffles.iter().for_each(|held| shuffles.entry(held.name).or_default().add(held.usage));
+            beat.shuffle_memory_bytes += shard.shuffle_memory_bytes;
             beat.open_blocks += shard.open_blocks;
             beat.quiet_disks.retain(|disk| shard.quiet_disks.contains(disk));
             beat.disks.resize_with(shard.disks.len(), <_>::default);
@@ -88,6 +89,7 @@ impl Books {
                 };
             }
         }
+        beat.shuffles = Some(shuffles.into_iter().map(|(name, usage)| wire::HeldShuffle { name, usage }).collect());
         beat
     }
 }
@@ -143,9 +145,8 @@ impl Heartbeats {
         let mut last_job = Instant::now();
         loop {
             self.gather().await;
-            let owners: Vec<_> =
-                self.books.shuffle_owners.iter().copied().chain(self.scheduler.jobs()).map(|job| job.0).collect();
-            if !owners.is_empty() {
+            let owners: Vec<_> = self.scheduler.jobs().iter().map(|job| job.0).collect();
+            if !owners.is_empty() || self.books.health.values().any(|shard| !shard.shuffles.is_empty()) {
                 last_job = Instant::now();
             } else if last_job.elapsed() > IDLE_AFTER {
                 shardmill_base::buffer::release_idle();
@@ -232,10 +233,13 @@ impl Heartbeats {
                 shard.order(Order::Delete { term: orders.term, blocks });
             }
         }
-        for owner in orders.ended_owners.into_iter().map(Token) {
-            self.books.shuffle_owners.remove(&owner);
-            self.scheduler.forget(owner);
-            self.shards.iter().for_each(|shard| shard.order(Order::DropShuffles(owner)));
+        orders.ended_owners.into_iter().for_each(|owner| self.scheduler.forget(Token(owner)));
+        // An embedded job may fill its temporary directory.
+        let disk_percent = if self.directories.is_some() { orders.shuffle_disk_percent } else { 100 };
+        let limits = ShuffleLimits { disk_percent, over_quota: orders.over_quota.unwrap_or_default() };
+        for shard in &self.shards {
+            shard.order(Order::LimitShuffles(limits.clone()));
+            shard.order(Order::DropShuffles(orders.drop_shuffles.clone().unwrap_or_default()));
         }
     }
 }

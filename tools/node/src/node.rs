@@ -9,16 +9,18 @@ use crate::{MemoryPlan, listener, task_hosts};
 use futures::channel::mpsc;
 use futures::{FutureExt, StreamExt};
 use shardmill_base::{Context, Error, ErrorKind, NodeId, Result, Token};
+use shardmill_client::shuffle::store_source;
 use shardmill_coordinator::{Launcher, Scheduler};
 use shardmill_rpc::wire::{self, Access, Request};
 use shardmill_rpc::{Answer, Credential, Incoming, Link, Network, Outcome, Secret, Target};
 use shardmill_session::{ClusterFile, Control};
-use shardmill_shard::Backend;
+use shardmill_shard::{Backend, SystemDisk};
 use shardmill_store::{Order, Settings};
 use std::{path::PathBuf, sync::Arc, time::Duration};
 use tokio::sync::SetOnce;
 use tokio::task::{AbortHandle, JoinSet};
 
+const STORING_BYTES_MAX: usize = 64 << 20;
 const EMBEDDED_ADDRESS: &str = "embedded";
 
 /// A node of a cluster.
@@ -171,6 +173,7 @@ impl Node {
                 settings,
                 parts.blocks.clone(),
                 backend,
+                if directories.is_some() { SystemDisk::new } else { SystemDisk::scratch },
                 parts.cores.get(usize::from(shard)).copied(),
                 notices.clone(),
                 gate.clone(),
@@ -189,6 +192,7 @@ impl Node {
         let scheduler = Arc::new(Scheduler::new(control.clone(), description.clone(), parts.launcher));
         let router = Arc::new(Router {
             seat: seat.clone(),
+            storing: (memory.transfer_bytes * usize::from(memory.shards)).min(STORING_BYTES_MAX).into(),
             secret,
             gate: gate.clone(),
             control: control.clone(),
@@ -263,6 +267,8 @@ impl Drop for Node {
 }
 
 struct Router {
+    /// For copying shuffles into the block store, one source at a time. It holds the bytes that this may use.
+    storing: tokio::sync::Mutex<usize>,
     gate: Gate,
     secret: Secret,
     seat: Arc<Seat>,
@@ -272,6 +278,14 @@ struct Router {
 }
 
 impl Router {
+    /// Checks that the caller may act for the job or application `owner`.
+    fn check_grant(&self, envelope: &wire::RequestEnvelope, owner: u64) -> Result<()> {
+        let refusal = envelope.outsider().and_then(|principal| self.gate.refusal(principal));
+        refusal.filter(|error| error.kind == ErrorKind::Denied).map_or(Ok(()), Err)?;
+        let object = wire::ShuffleName { owner, ..<_>::default() }.granted_object();
+        envelope.check_holder().and(self.secret.check(envelope.grant.as_deref(), Access::Shuffle, object))
+    }
+
     async fn route(&self, envelope: wire::RequestEnvelope) -> Outcome {
         tracing::trace!(request = ?envelope.request.request_type(), id = ?envelope.id, principal = envelope.principal, "control call");
         match &envelope.request {
@@ -279,16 +293,18 @@ impl Router {
                 Ok(Answer::new(wire::Usage { cpu_micros: shardmill_shard::cpu_time().as_micros() as u64 }))
             }
             Request::WatchJob(watch) => {
-                let refusal = envelope.outsider().and_then(|principal| self.gate.refusal(principal));
-                refusal.filter(|error| error.kind == ErrorKind::Denied).map_or(Ok(()), Err)?;
-                let job = wire::BlockName { owner: watch.job, serial: 0 };
-                envelope.check_holder().and(self.secret.check(envelope.grant.as_deref(), Access::Shuffle, job))?;
+                self.check_grant(&envelope, watch.job)?;
                 self.scheduler.handle(envelope.request).await.map(Answer::new)
+            }
+            Request::StoreSource(store) => {
+                self.check_grant(&envelope, store.shuffle.owner)?;
+                let memory_bytes = self.storing.lock().await;
+                Box::pin(store_source(&self.control, store.shuffle, store.source, *memory_bytes)).await.map(Answer::new)
             }
             // The control plane refuses these to any other caller.
             Request::EndJob(end) if envelope.outsider().is_none() => {
                 self.scheduler.stop_tasks(Token(end.job));
-                self.shards.iter().for_each(|shard| shard.order(Order::DropShuffles(Token(end.job))));
+                self.shards.iter().for_each(|shard| shard.order(Order::DropShufflesOf(Token(end.job))));
                 Ok(Answer::new(()))
             }
             request if Scheduler::serves(request) && envelope.outsider().is_none() => {

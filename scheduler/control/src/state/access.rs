@@ -12,6 +12,7 @@ const READ: &[Right] = &[Right::Read];
 const WRITE: &[Right] = &[Right::Write];
 /// A writer must be able to tell what it would replace.
 const LOOK: &[Right] = &[Right::Read, Right::Write];
+const SHUFFLE: &[Right] = &[Right::Shuffle];
 /// A job's local inputs are uploaded as blocks.
 const STORE: &[Right] = &[Right::Write, Right::Submit];
 
@@ -132,7 +133,12 @@ impl State {
             }),
 
             GrantShuffle(grant) if self.jobs.submitter(Token(grant.owner)) == Some(principal) => Ok(()),
-            GrantShuffle(grant) => key.check(&[Right::Shuffle]).and(holds(grant.owner)),
+            RegisterApplication(register) => key.check(SHUFFLE).and(holds(register.lease)),
+            RegisterShuffle(register) => key.check(SHUFFLE).and(holds(register.shuffle.name.owner)),
+            GetShuffle(get) => key.check(SHUFFLE).and(holds(get.application)),
+            SealShuffle(seal) => key.check(SHUFFLE).and(holds(seal.shuffle.owner)),
+            RemoveShuffle(remove) => key.check(SHUFFLE).and(holds(remove.shuffle.owner)),
+            ListShuffles(_) => key.check(&[Right::Shuffle, Right::Submit]),
             SubmitJob(submit) => {
                 key.check(&[Right::Submit]).and(holds(submit.lease))?;
                 submit.plan.destination.iter().try_for_each(|destination| writes(&destination.path))
@@ -141,7 +147,7 @@ impl State {
 
             GetJob(_) | SetQuota(_) | EmptyTrash(_) | CreateKey(_) | RevokeKey(_) | ListKeys(_) | ChangeMember(_)
             | ReadBackup(_) | RestorePiece(_) | SetDraining(_) | ForgetNode(_) | RetireDisk(_) | SetSafeMode(_)
-            | PurgeQuarantine(_) | Rebalance(_) => key.check(&[Right::Admin]),
+            | PurgeQuarantine(_) | Rebalance(_) | SetShuffleLimits(_) => key.check(&[Right::Admin]),
             _ => Err(ErrorKind::Denied.because("only the cluster's own credential may do that")),
         }
     }

@@ -21,7 +21,7 @@ pub struct Lineage {
 }
 
 impl Lineage {
-    /// A serial is its reign, then a counter. So it is new without being logged. The top bit is for spills.
+    /// A serial is its reign, then a counter. So it is new without being logged.
     pub fn serial(reign: u32, count: u32) -> u64 {
         u64::from(reign) << u32::BITS | u64::from(count)
     }

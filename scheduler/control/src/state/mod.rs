@@ -6,9 +6,11 @@ mod lineage;
 mod nodes;
 mod replies;
 mod restore;
+mod shuffles;
 
 pub use lineage::Lineage;
 pub use nodes::NodeRecord;
+pub use shuffles::Application;
 
 use crate::jobs::Jobs;
 use replies::Replies;
@@ -49,6 +51,7 @@ pub struct State {
     pub jobs: Jobs,
     pub values: Values,
     pub keys: Keys,
+    pub shuffles: shuffles::Shuffles,
     /// Set by an operator.
     pub is_in_safe_mode: bool,
     /// The trash of a restored backup may hold files that were later taken out of it, so it gets a full life.
@@ -73,6 +76,7 @@ pub struct Effects {
 pub fn is_logged(request: &Request) -> bool {
     use Request::*;
     files::is_change(request)
+        || shuffles::is_change(request)
         || matches!(request, AcquireLease(_) | ReleaseLease(_) | SubmitJob(_) | FinishJob(_) | RestorePiece(_))
         || matches!(request, Join(_) | SetDraining(_) | ForgetNode(_) | RetireDisk(_) | SetSafeMode(_))
         || matches!(request, ChangeValues(_) | CreateKey(_) | RevokeKey(_))
@@ -119,6 +123,8 @@ impl State {
         self.check_fences(&fences)?;
         if files::is_change(&envelope.request) {
             return self.change_files(envelope.request, now, effects);
+        } else if shuffles::is_change(&envelope.request) {
+            return self.change_shuffles(envelope.request, effects).map(Into::into);
         }
         effects.nodes_changed =
             !matches!(envelope.request, Request::AcquireLease(_) | Request::ReleaseLease(_) | Request::ChangeValues(_));
@@ -171,6 +177,7 @@ impl State {
     fn end_lease(&mut self, token: Token, effects: &mut Effects) {
         for token in self.leases.end(token) {
             self.values.lease_ended(token);
+            self.shuffles.lease_ended(token, &mut self.tree.references);
             self.jobs.lease_ended(token).into_iter().for_each(|block| self.tree.references.unpin(block));
             effects.ended_leases.push(token);
         }

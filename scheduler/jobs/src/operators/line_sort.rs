@@ -106,7 +106,7 @@ mod tests {
         #![proptest_config(seeded())]
         #[test]
         fn it_agrees_with_comparing_bytes(mut keys in awkward_keys()) {
-            let batch = |keys: &[Vec<u8>]| Batch { records: [keys.join(&b'\n'), vec![b'\n']].concat().into(), count: keys.len() };
+            let batch = |keys: &[Vec<u8>]| Batch { partition: 0, map: 0, records: [keys.join(&b'\n'), vec![b'\n']].concat().into(), count: keys.len() };
             let batches: Vec<_> = keys.chunks(7).map(batch).collect();
             let sorted: Vec<_> = SortedLines::new(&batches).iter().map(|line| line[..line.len() - 1].to_vec()).collect();
             keys.sort();

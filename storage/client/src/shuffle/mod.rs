@@ -1,89 +1,116 @@
-//! The shuffle's clients: map attempts push batches, a coordinator picks the winners, and readers pull partitions.
+//! The shuffle service's client. An engine's driver registers shuffles and names the winning attempts, its map tasks
+//! write, and its reduce tasks read. `docs/shuffle.md` says what happens when something fails.
+//!
+//! ```no_run
+//! # async fn example(control: &shardmill_session::Control) -> shardmill_client::Result<()> {
+//! use shardmill_client::shuffle::{Application, MapAttempt, ShuffleOptions};
+//!
+//! let application = Application::register(control, "example", None).await?;
+//! let mut shuffle = application.shuffle(0, ShuffleOptions::new(8)).await?;
+//!
+//! let attempt = MapAttempt { map: 0, attempt: 0 };
+//! let mut writer = shuffle.writer(attempt, Default::default());
+//! writer.write(3, b"a record\n").await?;
+//! writer.commit().await?;
+//!
+//! assert_eq!(shuffle.finalize(&[attempt]).await?[3].records, 1);
+//! let mut reader = shuffle.reader(0..8, Default::default());
+//! while let Some(batch) = reader.next().await? {
+//!     assert_eq!((batch.partition, &batch.records[..]), (3, &b"a record\n"[..]));
+//! }
+//! # Ok(()) }
+//! ```
 
+mod application;
+mod codec;
+mod feed;
+mod finalize;
 mod reader;
+mod sender;
+mod stored;
 mod writer;
 
-pub use reader::{Batch, ShuffleReader};
-pub use writer::{Route, ShuffleWriter};
+pub use application::{Application, ShuffleOptions};
+pub use codec::Compression;
+pub use reader::{Batch, ReaderOptions, ShuffleReader};
+pub use shardmill_rpc::wire::{MapAttempt, Tally};
+pub use stored::store_source;
+pub use writer::{Route, ShuffleWriter, WriterOptions};
 
-use futures::future::try_join_all;
-use shardmill_base::limits::PARTITIONS_MAX;
-use shardmill_base::{ErrorKind, Result};
+use crate::Client;
+use shardmill_base::{Context, NodeId, Result, Token};
 use shardmill_rpc::wire::{self, IsRequest};
-use shardmill_rpc::{Call, Link};
+use shardmill_rpc::{Answer, Call, Link};
 use shardmill_session::Control;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-/// A handle to one shuffle. It lasts until it is discarded or the lease that owns it ends.
+/// A handle to one generation of a shuffle. Clones share what their writers have learnt of the workers.
 #[derive(Clone)]
 pub struct Shuffle {
-    control: Control,
+    client: Client,
     layout: Arc<wire::Shuffle>,
+    detours: Arc<Mutex<sender::Detours>>,
 }
 
 impl Shuffle {
-    /// Spreads `partitions` over the shards of `nodes`.
-    pub async fn create(
-        control: &Control,
-        name: wire::ShuffleName,
-        partitions: u32,
-        nodes: &[wire::Node],
-    ) -> Result<Self> {
-        if !(1..=PARTITIONS_MAX).contains(&partitions) {
-            return Err(ErrorKind::Invalid.because(format!("a shuffle has from 1 to {PARTITIONS_MAX} partitions")));
-        }
-        let place = |node: &wire::Node, shard| wire::Place { node: node.id, address: node.address.clone(), shard };
-        let mut shards: Vec<_> =
-            nodes.iter().flat_map(|node| (0..node.shards).map(|shard| place(node, shard))).collect();
-        if shards.is_empty() {
-            return Err(ErrorKind::Unreachable.because("no node is running to hold a shuffle"));
-        }
-        // Shuffles with few partitions should not all land on the first shards.
-        let turn = (name.owner.wrapping_add(name.number) % shards.len() as u64) as usize;
-        shards.rotate_left(turn);
-        shards.truncate(partitions as usize);
-        let grant = Box::new(control.call(wire::GrantShuffle { owner: name.owner }).await?);
-        Ok(Self::open(control, wire::Shuffle { name, partitions, shards, grant }))
+    /// The latest generation of a shuffle that another process has registered under the same key.
+    pub async fn find(control: &Control, application: Token, number: u64) -> Result<Self> {
+        Ok(Self::open(control, control.call(wire::GetShuffle { application: application.0, number }).await?))
     }
 
-    /// The shuffle that another process created.
+    /// The shuffle whose [`Self::layout`] another process has passed on.
     pub fn open(control: &Control, layout: wire::Shuffle) -> Self {
-        Self { control: control.clone(), layout: Arc::new(layout) }
+        Self { client: Client::new(control.clone()), layout: Arc::new(layout), detours: Arc::default() }
+    }
+
+    /// One partition on one shard, for a job's task to set data aside in. The master knows nothing of it.
+    pub async fn scratch(control: &Control, job: Token, number: u64, place: wire::Place) -> Result<Self> {
+        let grant = Some(Box::new(control.call(wire::GrantShuffle { owner: job.0 }).await?));
+        let name = wire::ShuffleName { owner: job.0, number, generation: 0 };
+        let workers = vec![wire::Worker { place: Box::new(place), partitions_end: 1 }];
+        Ok(Self::open(control, wire::Shuffle { name, partitions: 1, replicas: 1, workers, grant, ..<_>::default() }))
     }
 
     pub fn layout(&self) -> &wire::Shuffle {
         &self.layout
     }
 
-    fn link(&self, shard: usize) -> Link {
-        self.control.network().shard(&self.layout.shards[shard])
+    /// What the master says of this generation now.
+    async fn present_layout(&self) -> Result<wire::Shuffle> {
+        let name = self.layout.name;
+        let layout =
+            self.client.control.call(wire::GetShuffle { application: name.owner, number: name.number }).await?;
+        match layout.name == name {
+            true => Ok(layout),
+            false => {
+                Err(shardmill_base::ErrorKind::Conflict.because(format!("shuffle {name} has been registered anew")))
+            }
+        }
+    }
+
+    fn link(&self, worker: usize) -> Link {
+        self.client.control.network().shard(&self.layout.workers[worker].place)
     }
 
     fn granted<R: IsRequest>(&self, request: R) -> Call<R> {
-        Call::from(request).grant(Some(self.layout.grant.clone()))
+        Call::from(request).grant(self.layout.grant.clone())
     }
 
-    async fn call_each<R: IsRequest>(&self, request: impl Fn(usize) -> R) -> Result<Vec<R::Reply>> {
-        let call = async |shard, request| Ok(self.link(shard).exchange(self.granted(request)).await?.reply);
-        let calls: Vec<_> = (0..self.layout.shards.len()).map(|shard| call(shard, request(shard))).collect();
-        try_join_all(calls).await
+    fn node(&self, worker: usize) -> NodeId {
+        NodeId(self.layout.workers[worker].place.node)
     }
 
-    /// Freezes the shuffle with one attempt of each map, and returns what each partition holds.
-    pub async fn finalize(&self, winners: &[wire::MapAttempt]) -> Result<Vec<wire::Tally>> {
-        let shards = self.call_each(|_| wire::FinalizeShuffle { shuffle: self.layout.name, winners: winners.to_vec() });
-        let mut tallies = vec![wire::Tally::default(); self.layout.partitions as usize];
-        for wire::PartitionTally { partition, tally } in shards.await?.into_iter().flat_map(|shard| shard.partitions) {
-            let slot = tallies.get_mut(partition as usize);
-            *slot.ok_or_else(|| {
-                ErrorKind::Invalid.because(format!("a map wrote to the unknown partition {partition}"))
-            })? = tally;
-        }
-        Ok(tallies)
+    async fn call<R: IsRequest>(&self, worker: usize, call: Call<R>) -> Result<Answer<R::Reply>> {
+        self.link(worker).exchange(call).await.map_err(|error| error.blame(self.node(worker)))
     }
 
-    /// Frees the shuffle's memory and disk now.
-    pub async fn discard(&self) -> Result<()> {
-        self.call_each(|_| wire::DropShuffle { shuffle: self.layout.name }).await.map(drop)
+    /// Frees the shuffle's memory and disk now, and not when its application ends.
+    pub async fn remove(&self) -> Result<()> {
+        let name = self.layout.name;
+        let removed = match name.is_scratch() {
+            true => self.call(0, self.granted(wire::DropShuffle { shuffle: name })).await.map(drop),
+            false => self.client.control.call(wire::RemoveShuffle { shuffle: name }).await.map(drop),
+        };
+        removed.context(|| format!("shuffle {name}"))
     }
 }

@@ -1,200 +1,215 @@
 //! The shuffle worker: groups every map's batches by partition, in memory while they fit.
-//!
-//! A shuffle's batches lie in layers, oldest first. When memory runs short a whole layer becomes a spill, with its
-//! bytes in the same order, so a reader's cursor stays valid.
 
 mod layer;
 mod ledger;
+mod memory;
+mod reading;
+mod runs;
+mod spill;
+#[cfg(test)]
+mod tests;
 
-use crate::Event;
 use crate::blocks::Blocks;
 use bytes::Bytes;
 use futures::StreamExt;
-use futures::channel::mpsc::UnboundedSender;
+use futures::channel::oneshot;
 use futures::lock::Mutex;
-use layer::{Layer, MemoryLayer};
+use layer::Layer;
 use ledger::Ledger;
+use memory::Tenant;
+use runs::{INDEX_BYTES_PER_BATCH, Runs};
 use shardmill_base::buffer::{footprint, total_length};
 use shardmill_base::limits::{CALL_DEADLINE, MIB, PAYLOAD_BYTES_MAX};
-use shardmill_base::{BlockId, Budget, Buffer, ErrorKind, Permit, Result, Token, batch};
-use shardmill_rpc::wire::{self, Request};
+use shardmill_base::{Budget, ErrorKind, Permit, Result, Token, batch};
+use shardmill_rpc::wire::{self, Request, ShuffleName, ShuffleUsage};
 use shardmill_rpc::{Incoming, Responder};
-use shardmill_shard::{Local, Runtime, spawn};
+use shardmill_shard::{Local, Runtime};
 use std::cell::{Cell, RefCell};
-use std::{collections::BTreeMap, rc::Rc, time::Duration};
+use std::time::{Duration, Instant};
+use std::{collections::BTreeMap, rc::Rc};
 
 const LAYER_BYTES_MAX: usize = 256 * MIB;
-/// What a batch costs in the index of a layer, with room for its lists to double.
-const INDEX_BYTES_PER_BATCH: usize = 3 * size_of::<Bytes>();
-const RETRY_SPILL_AFTER: Duration = Duration::from_millis(5);
-/// Spills are named by their shard, in a range that the control plane never reaches.
-const FIRST_SPILL_SERIAL: u64 = 1 << 63;
+/// A writer that has waited this long for memory is told to ask again, so that it can tell busy from dead.
+const RESERVE_PATIENCE: Duration = Duration::from_secs(2);
+/// Ledgers cannot be spilled. Past this and half of the memory, the worker takes no new shuffle.
+const LEDGERS_BYTES_MIN: usize = 16 * MIB;
 
-#[derive(Default)]
+/// What the master allows.
+#[derive(Clone, Default)]
+pub struct Limits {
+    pub disk_percent: u8,
+    pub over_quota: Vec<u64>,
+}
+
 struct Shuffle {
-    ledger: Ledger,
+    tenant: Rc<Tenant>,
+    ledger: RefCell<Ledger>,
+    ledger_memory: RefCell<Option<Permit>>,
     /// The layer that takes new batches.
-    open: MemoryLayer,
-    sealed: Vec<Layer>,
+    open: RefCell<Runs>,
+    /// Oldest first.
+    sealed: RefCell<Vec<Layer>>,
+    usage: Rc<RefCell<ShuffleUsage>>,
+    freezing: Mutex<()>,
 }
 
 impl Shuffle {
-    fn seal(&mut self) {
-        if self.open.bytes() > 0 {
-            self.sealed.push(Layer::Memory(Rc::new(std::mem::take(&mut self.open))));
-        }
+    fn seal(&self) {
+        let runs = self.open.take();
+        self.sealed.borrow_mut().extend((runs.bytes() > 0).then(|| Layer::Memory(Rc::new(runs.grouped()))));
     }
 
-    /// The largest layer in memory, and its position once sealed.
+    /// The bytes of the largest layer in memory, and its position once sealed.
     fn largest_in_memory(&self) -> (usize, usize) {
-        self.sealed.iter().map(Layer::memory_bytes).chain([self.open.bytes()]).zip(0..).max().expect("one is open")
+        let (sealed, open) = (self.sealed.borrow(), self.open.borrow().bytes());
+        sealed.iter().map(Layer::memory_bytes).chain([open]).zip(0..).max().expect("one is open")
     }
 }
 
 pub struct Worker {
     blocks: Rc<Blocks>,
+    /// Those that share its disks.
+    shards: u16,
     memory: Budget,
-    shuffles: RefCell<BTreeMap<wire::ShuffleName, Rc<RefCell<Shuffle>>>>,
-    /// Pushes get memory in the order that they asked.
-    admission: Mutex<()>,
-    spilling: Mutex<()>,
-    finalizing: Mutex<()>,
-    next_spill: Cell<u64>,
-    events: UnboundedSender<Event>,
+    pub limits: RefCell<Limits>,
+    shuffles: RefCell<BTreeMap<ShuffleName, Rc<Shuffle>>>,
+    /// While a spill is under way, when it last got on.
+    spill_progress: Cell<Option<Instant>>,
+    spill_waiters: RefCell<Vec<oneshot::Sender<()>>>,
 }
 
 /// Memory for one push.
 pub struct Room {
     worker: Rc<Worker>,
-    shuffle: Rc<RefCell<Shuffle>>,
-    permit: Permit,
+    shuffle: Rc<Shuffle>,
+    permits: [Permit; 2],
     bytes: usize,
+    batches: usize,
 }
 
 impl Worker {
-    pub fn new(blocks: Rc<Blocks>, memory_bytes: usize, events: UnboundedSender<Event>) -> Rc<Self> {
-        Rc::new(Self {
-            blocks,
-            memory: Budget::new(memory_bytes),
-            shuffles: RefCell::default(),
-            admission: Mutex::default(),
-            spilling: Mutex::default(),
-            finalizing: Mutex::default(),
-            next_spill: Cell::new(FIRST_SPILL_SERIAL),
-            events,
-        })
+    pub fn new(blocks: Rc<Blocks>, shards: u16, memory_bytes: usize) -> Rc<Self> {
+        let (shuffles, spill_progress, spill_waiters) = <_>::default();
+        let (memory, limits) = (Budget::new(memory_bytes), Limits { disk_percent: 100, ..Limits::default() }.into());
+        Rc::new(Self { blocks, shards, memory, limits, shuffles, spill_progress, spill_waiters })
     }
 
-    fn find_or_start(&self, name: wire::ShuffleName) -> Rc<RefCell<Shuffle>> {
-        let start = || {
-            let _ = self.events.unbounded_send(Event::Owner(Token(name.owner)));
-            Rc::default()
-        };
-        self.shuffles.borrow_mut().entry(name).or_insert_with(start).clone()
+    fn find(&self, name: ShuffleName) -> Result<Rc<Shuffle>> {
+        self.shuffles
+            .borrow()
+            .get(&name)
+            .cloned()
+            .ok_or_else(|| ErrorKind::DataLost.because("the shuffle's data is gone"))
     }
 
-    pub async fn reserve(self: &Rc<Self>, push: &wire::ReservePush) -> Result<Room> {
-        let bytes = push.bytes as usize;
+    fn ledgers_bytes(&self) -> usize {
+        self.shuffles.borrow().values().map(|shuffle| shuffle.ledger.borrow().memory_bytes()).sum()
+    }
+
+    fn find_or_start(&self, name: ShuffleName) -> Result<Rc<Shuffle>> {
+        if let Some(shuffle) = self.shuffles.borrow().get(&name) {
+            return Ok(shuffle.clone());
+        }
+        if self.ledgers_bytes() > LEDGERS_BYTES_MIN.max(self.memory.capacity() / 2) {
+            return Err(ErrorKind::NoSpace.because("it holds too many shuffles for its --memory"));
+        }
+        let mut shuffles = self.shuffles.borrow_mut();
+        let sibling = shuffles.range(ShuffleName { owner: name.owner, ..<_>::default() }..).next();
+        let tenant = sibling.filter(|(other, _)| other.owner == name.owner).map(|(_, it)| it.tenant.clone());
+        let tenant = tenant.unwrap_or_else(|| Rc::new(Tenant::new(self.memory.capacity())));
+        let (ledger, ledger_memory, open, sealed, usage, freezing) = <_>::default();
+        let shuffle = Shuffle { tenant, ledger, ledger_memory, open, sealed, usage, freezing };
+        Ok(shuffles.entry(name).or_insert(Rc::new(shuffle)).clone())
+    }
+
+    /// `None` if there is no memory yet.
+    pub async fn reserve(self: &Rc<Self>, push: &wire::ReservePush) -> Result<Option<Room>> {
+        let (bytes, batches) = (push.bytes as usize, push.batches as usize);
         if !(1..=PAYLOAD_BYTES_MAX).contains(&bytes) {
             return Err(ErrorKind::Invalid.because(format!("a push of {bytes} bytes is out of range")));
+        } else if self.limits.borrow().over_quota.contains(&push.shuffle.owner) {
+            return Err(wire::over_shuffle_quota(Token(push.shuffle.owner)));
+        } else if !push.insists && (self.has_stalled() || !self.blocks.has_open_disk()) {
+            return Err(ErrorKind::TooFewNodes.because("it is draining, or its disks have failed or stalled"));
         }
         // Readers may be holding half of the memory, and may need this push to finish before they let go.
-        let charge = (footprint(bytes) + push.batches as usize * INDEX_BYTES_PER_BATCH).min(self.memory.capacity() / 2);
-        let _turn = self.admission.lock().await;
-        let permit = loop {
-            if let Some(permit) = self.memory.try_reserve(charge) {
-                break permit;
-            }
-            if !self.spill_unless_free(charge).await? {
-                Local::sleep(RETRY_SPILL_AFTER).await;
-            }
-        };
-        // Spilling ahead of need lets writers go on meanwhile. If it fails, the push that needs it says so.
-        let (worker, headroom) = (self.clone(), self.memory.capacity() / 8);
-        if self.memory.available() < headroom {
-            spawn(async move { drop(worker.spill_unless_free(headroom).await) });
-        }
-        Ok(Room { worker: self.clone(), shuffle: self.find_or_start(push.shuffle), permit, bytes })
+        let charge = (footprint(bytes) + batches * INDEX_BYTES_PER_BATCH).min(self.memory.capacity() / 3);
+        let shuffle = self.find_or_start(push.shuffle)?;
+        let permits = Local::timeout(RESERVE_PATIENCE, self.reserve_for(&shuffle, charge)).await.transpose()?;
+        Ok(permits.map(|permits| Room { worker: self.clone(), shuffle, permits, bytes, batches }))
     }
 
-    /// Spills the largest layer, unless `bytes` are free. False if there is nothing to spill.
-    async fn spill_unless_free(&self, bytes: usize) -> Result<bool> {
-        let _alone = self.spilling.lock().await;
-        if self.memory.available() >= bytes {
-            return Ok(true);
+    /// Ledgers get an eighth of the memory at most, so that pushes always find room.
+    fn charge_ledger(&self, shuffle: &Shuffle) {
+        let charged = |shuffle: &Shuffle| shuffle.ledger_memory.borrow().as_ref().map_or(0, Permit::bytes);
+        let bytes = shuffle.ledger.borrow().memory_bytes();
+        if bytes > charged(shuffle) {
+            shuffle.ledger_memory.take();
+            let others = self.shuffles.borrow().values().map(|it| charged(it)).sum::<usize>();
+            let room = (self.memory.capacity() / 8).saturating_sub(others);
+            shuffle.ledger_memory.replace(self.memory.try_reserve(room.min(bytes + bytes / 4)));
         }
-        let candidates = self.shuffles.borrow().clone().into_iter();
-        let Some((name, shuffle)) = candidates.max_by_key(|(_, shuffle)| shuffle.borrow().largest_in_memory().0) else {
-            return Ok(false);
-        };
-        let (_, position) = shuffle.borrow().largest_in_memory();
-        if position == shuffle.borrow().sealed.len() {
-            shuffle.borrow_mut().seal();
-        }
-        let Some(Layer::Memory(layer)) = shuffle.borrow().sealed.get(position).cloned() else { return Ok(false) };
-        let block = BlockId { owner: Token(name.owner), serial: self.next_spill.replace(self.next_spill.get() + 1) };
-        tracing::debug!(%block, bytes = layer.bytes(), "spilling");
-        let spill = layer.spill(&self.blocks, block).await?;
-        shuffle.borrow_mut().sealed[position] = spill;
-        if !self.shuffles.borrow().get(&name).is_some_and(|current| Rc::ptr_eq(current, &shuffle)) {
-            self.blocks.delete(vec![block]).await;
-        }
-        Ok(true)
     }
 
     pub fn commit(&self, commit: &wire::CommitMap) -> Result<()> {
-        self.find_or_start(commit.shuffle).borrow_mut().ledger.commit(commit.writer, commit.tally)
+        self.find_or_start(commit.shuffle)?.ledger.borrow_mut().commit(commit)
     }
 
-    pub async fn finalize(&self, finalize: &wire::FinalizeShuffle) -> Result<wire::Finalized> {
-        let (shuffle, _alone) = (self.find_or_start(finalize.shuffle), self.finalizing.lock().await);
-        shuffle.borrow_mut().seal();
-        if shuffle.borrow_mut().ledger.freeze(&finalize.winners)? {
-            let (layers, mut headers) = (shuffle.borrow().sealed.clone(), Vec::new());
-            for layer in layers {
-                let all = layer.headers(&self.blocks).await?;
-                headers.extend(all.into_iter().filter(|header| shuffle.borrow().ledger.is_loser(header)));
+    pub fn survey(&self, survey: &wire::SurveyShuffle) -> wire::Surveyed {
+        let maps = self.find(survey.shuffle).map(|shuffle| shuffle.ledger.borrow().survey(&survey.winners));
+        wire::Surveyed { maps: maps.unwrap_or_default() }
+    }
+
+    pub async fn freeze(&self, freeze: &wire::FreezeShuffle) -> Result<wire::Frozen> {
+        let shuffle = self.find(freeze.shuffle)?;
+        let _alone = shuffle.freezing.lock().await;
+        shuffle.ledger.borrow_mut().freeze(freeze)?;
+        shuffle.seal();
+        if !shuffle.ledger.borrow().is_settled {
+            let (mut partitions, layers) = (shuffle.ledger.borrow().partitions.clone(), shuffle.sealed.borrow().len());
+            for index in 0..layers {
+                let layer = shuffle.sealed.borrow()[index].clone();
+                let discount = |batch: &_| {
+                    if shuffle.ledger.borrow().is_loser(batch) {
+                        partitions.discount(batch);
+                    }
+                };
+                layer.visit_headers(&layer.find(&(0..u32::MAX)).await?, discount).await?;
             }
-            shuffle.borrow_mut().ledger.discount(&headers);
+            let ledger = &mut *shuffle.ledger.borrow_mut();
+            (ledger.partitions, ledger.is_settled) = (partitions, true);
         }
-        Ok(wire::Finalized { partitions: shuffle.borrow().ledger.partitions() })
+        Ok(shuffle.ledger.borrow().partitions.frozen())
     }
 
     /// About `bytes` of the winners' batches.
-    pub async fn read(&self, read: &wire::ReadPartition, bytes: usize) -> Result<(wire::PartitionData, Vec<Bytes>)> {
-        let shuffle = self.shuffles.borrow().get(&read.shuffle).cloned();
-        let found = shuffle.and_then(|shuffle| Some((shuffle.clone().borrow().ledger.tally(read.partition)?, shuffle)));
-        let (tally, shuffle) = found.ok_or_else(|| ErrorKind::DataLost.because("the shuffle's data is gone"))?;
-        let (mut cursor, mut payload, mut room) = (read.from, Vec::new(), bytes);
-        let next = loop {
-            let Some(layer) = shuffle.borrow().sealed.get(cursor.layer as usize).cloned() else { break None };
-            let (mut batches, more) =
-                layer.read(&self.blocks, read.partition, cursor.offset, room, room == bytes).await?;
-            cursor.offset += total_length(&batches) as u64;
-            room = room.saturating_sub(total_length(&batches));
-            if shuffle.borrow().ledger.has_losers {
-                batches
-                    .retain(|batch| batch::Header::peek(batch).is_none_or(|it| !shuffle.borrow().ledger.is_loser(&it)));
-            }
-            // A slice keeps its whole push in memory, so slices are lent only while memory is plentiful.
-            if layer.memory_bytes() > 0 && !batches.is_empty() && self.memory.available() < self.memory.capacity() / 2 {
-                batches = vec![Buffer::concat(&batches).freeze()];
-            }
-            payload.append(&mut batches);
-            if more {
-                break Some(cursor);
-            }
-            cursor = wire::Cursor { layer: cursor.layer + 1, offset: 0 };
-        };
-        Ok((wire::PartitionData { next, tally }, payload))
+    pub async fn read(&self, read: &wire::ReadPartitions, bytes: usize) -> Result<(wire::PartitionData, Vec<Bytes>)> {
+        let shuffle = self.find(read.shuffle)?;
+        if !shuffle.ledger.borrow().is_settled {
+            return Err(ErrorKind::DataLost.because("the shuffle's data is gone"));
+        }
+        // A slice keeps its whole push in memory, so slices are lent only while memory is plentiful.
+        let may_lend = self.memory.available() >= self.memory.capacity() / 2;
+        let (data, payload) = reading::read(&shuffle, read, bytes, may_lend).await?;
+        shuffle.usage.borrow_mut().read_bytes += total_length(&payload) as u64;
+        Ok((data, payload))
     }
 
-    pub fn drop_where(&self, doomed: impl Fn(&wire::ShuffleName) -> bool) {
-        let mut spills = Vec::new();
-        for (_, shuffle) in self.shuffles.borrow_mut().extract_if(.., |name, _| doomed(name)) {
-            spills.extend(shuffle.borrow().sealed.iter().filter_map(Layer::block));
-        }
-        spawn(self.blocks.delete(spills));
+    pub fn drop_where(&self, doomed: impl Fn(&ShuffleName) -> bool) {
+        self.shuffles.borrow_mut().retain(|name, _| !doomed(name));
+    }
+
+    pub fn memory_bytes(&self) -> usize {
+        self.memory.capacity()
+    }
+
+    pub fn held(&self) -> Vec<wire::HeldShuffle> {
+        let describe = |(&name, shuffle): (_, &Rc<Shuffle>)| {
+            let sealed: usize = shuffle.sealed.borrow().iter().map(Layer::memory_bytes).sum();
+            let memory_bytes = (sealed + shuffle.open.borrow().bytes()) as u64;
+            wire::HeldShuffle { name, usage: ShuffleUsage { memory_bytes, ..*shuffle.usage.borrow() } }
+        };
+        self.shuffles.borrow().iter().map(describe).collect()
     }
 }
 
@@ -212,17 +227,26 @@ impl Room {
         });
     }
 
-    fn take(self, push: &wire::Push, batches: Bytes) -> Result<()> {
-        let mut rest = self.permit.attach(batches);
-        let batches = std::iter::from_fn(|| (!rest.is_empty()).then(|| batch::take(&mut rest)));
-        let batches = batches.collect::<Result<Vec<_>>>()?;
-        let mut shuffle = self.shuffle.borrow_mut();
-        if shuffle.ledger.admit(push, batches.iter().map(|(header, _)| header))? {
-            batches.into_iter().for_each(|(header, batch)| shuffle.open.add(header.partition.get(), batch));
-            if shuffle.open.bytes() >= LAYER_BYTES_MAX.min(self.worker.memory.capacity() / 4) {
-                shuffle.seal();
+    fn take(self, push: &wire::Push, payload: Bytes) -> Result<wire::Pushed> {
+        let (Self { worker, shuffle, permits, batches, .. }, mut rest) = (self, &payload[..]);
+        let mut headers = Vec::with_capacity(batches.min(rest.len() / batch::HEADER_BYTES));
+        while !rest.is_empty() {
+            if headers.len() == batches {
+                return Err(ErrorKind::Invalid.because("a push has more batches than it asked room for"));
             }
+            rest = &rest[headers.push_mut(batch::check(rest)?).batch_bytes()..];
         }
-        Ok(())
+        let Some(oversized) = shuffle.ledger.borrow_mut().admit(push, &headers)? else { return Ok(<_>::default()) };
+        let (pushed_bytes, switches) = (payload.len() as u64, push.has_switched.into());
+        shuffle.usage.borrow_mut().add(ShuffleUsage { pushed_bytes, switches, ..<_>::default() });
+        let payload = permits.into_iter().fold(payload, |payload, permit| permit.attach(payload));
+        shuffle.open.borrow_mut().add(payload, headers.into_iter());
+        worker.charge_ledger(&shuffle);
+        // One layer fills while another is written.
+        if shuffle.open.borrow().bytes() >= LAYER_BYTES_MAX.min(worker.memory.capacity() * 2 / 5) {
+            shuffle.seal();
+            worker.spill_if_due();
+        }
+        Ok(wire::Pushed { oversized })
     }
 }
