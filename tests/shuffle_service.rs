@@ -52,7 +52,7 @@ fn readers_see_the_winners_exactly_through_losers_spills_splits_and_other_shuffl
 
             // Another application makes the workers spill what is being read, and a late attempt changes nothing.
             let crowd = other.shuffle(number, ShuffleOptions::new(7)).await?;
-            let late = async { Ok(run_maps(&shuffle, &attempts(3..4, 3), 100).await) };
+            let late = async { run_maps(&shuffle, &attempts(3..4, 3), 100).await.or(Ok(Vec::new())) };
             tokio::try_join!(check(&elsewhere, &expected), run_maps(&crowd, &winners, 2000), late)?;
         }
         let id = application.id();
@@ -171,17 +171,14 @@ fn operators_route_applications_to_pools_and_limit_them() {
         assert_eq!(homes(&shuffle), [2]);
         let refused = async { run_maps(&shuffle, &winners, 1000).await.and(shuffle.finalize(&winners).await) };
         assert_eq!(refused.await.unwrap_err().kind, ErrorKind::OverQuota);
-        for attempt in 1.. {
-            if let Err(error) = run_maps(&shuffle, &attempts(1..2, attempt), 10).await {
-                assert!(error.message.contains("over its quota"), "{error}");
-                break;
-            }
-        }
+        while run_maps(&shuffle, &attempts(1..2, 1), 10).await.unwrap_err().kind != ErrorKind::OverQuota {}
         assert_eq!(cluster.json("shardmill shuffle list")[0]["quota_bytes"], 1 << 20);
         cluster.run("shardmill shuffle quota '*' --clear --disk-share 0");
         tokio::time::sleep(4 * shardmill_base::limits::HEARTBEAT_INTERVAL).await;
         let error = run_maps(&application.shuffle(0, options).await?, &winners, 20_000).await.unwrap_err();
         assert!(error.kind == ErrorKind::NoSpace && error.message.contains("may take 0%"), "{error}");
+        cluster.run(&format!("shardmill cluster drain {}", cluster.address(2)));
+        assert_eq!(homes(&application.shuffle(0, options).await?), [2], "the pool has no other");
         cluster.run("shardmill shuffle quota test --pool nowhere");
         assert!(application.shuffle(1, options).await.is_err_and(|error| error.message.contains("pool nowhere")));
         Ok(())

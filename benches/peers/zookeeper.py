@@ -26,10 +26,7 @@ SETTINGS = {
     "maxClientCnxns": 0,
     "clientPortAddress": HOST,
     "admin.enableServer": "false",
-    **{
-        f"server.{index + 1}": f"{HOST}:{QUORUM_PORT + index}:{ELECTION_PORT + index}"
-        for index in range(MEMBERS)
-    },
+    **{f"server.{index + 1}": f"{HOST}:{QUORUM_PORT + index}:{ELECTION_PORT + index}" for index in range(MEMBERS)},
 }
 
 

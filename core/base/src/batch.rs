@@ -43,6 +43,13 @@ impl Header {
         u64::from(self.length.get()) + u64::from(self.saved_bytes.get())
     }
 
+    /// Batches are passed over on their headers alone, so a total must show damage to those fields too.
+    fn fingerprint(&self) -> u64 {
+        let mix =
+            |sum: u64, field: U32| (sum ^ u64::from(field.get())).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
+        [self.crc, self.partition, self.map, self.attempt, self.sequence].into_iter().fold(0, mix)
+    }
+
     /// Writes the header, with its checksum, in front of the records in `batch`.
     pub fn stamp(&mut self, batch: &mut [u8]) {
         batch[..HEADER_BYTES].copy_from_slice(self.as_bytes());
@@ -81,17 +88,17 @@ impl Totals {
     pub fn add(&mut self, batch: &Header) {
         self.records += u64::from(batch.records.get());
         self.bytes += batch.record_bytes();
-        self.digest = self.digest.wrapping_add(batch.crc.get().into());
+        self.digest = self.digest.wrapping_add(batch.fingerprint());
     }
 
     pub fn merge(&mut self, other: Self) {
-        (self.records, self.bytes) = (self.records + other.records, self.bytes + other.bytes);
+        (self.records, self.bytes) = (self.records.wrapping_add(other.records), self.bytes.wrapping_add(other.bytes));
         self.digest = self.digest.wrapping_add(other.digest);
     }
 
     pub fn remove(&mut self, batch: &Header) {
         self.records = self.records.wrapping_sub(batch.records.get().into());
         self.bytes = self.bytes.wrapping_sub(batch.record_bytes());
-        self.digest = self.digest.wrapping_sub(batch.crc.get().into());
+        self.digest = self.digest.wrapping_sub(batch.fingerprint());
     }
 }

@@ -26074,6 +26074,7 @@ impl<'a> CommitMap<'a> {
   pub const VT_TALLY: ::flatbuffers::VOffsetT = 8;
   pub const VT_VOID: ::flatbuffers::VOffsetT = 10;
   pub const VT_WORKERS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_INSISTS: ::flatbuffers::VOffsetT = 14;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -26090,6 +26091,7 @@ impl<'a> CommitMap<'a> {
     if let Some(x) = args.tally { builder.add_tally(x); }
     if let Some(x) = args.writer { builder.add_writer(x); }
     if let Some(x) = args.shuffle { builder.add_shuffle(x); }
+    builder.add_insists(args.insists);
     builder.finish()
   }
 
@@ -26111,12 +26113,14 @@ impl<'a> CommitMap<'a> {
       x.into_iter().collect()
     };
     let workers = self.workers();
+    let insists = self.insists();
     CommitMapT {
       shuffle,
       writer,
       tally,
       void,
       workers,
+      insists,
     }
   }
 
@@ -26155,6 +26159,13 @@ impl<'a> CommitMap<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u32>(CommitMap::VT_WORKERS, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn insists(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(CommitMap::VT_INSISTS, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for CommitMap<'_> {
@@ -26168,6 +26179,7 @@ impl ::flatbuffers::Verifiable for CommitMap<'_> {
      .visit_field::<Tally>("tally", Self::VT_TALLY, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("void", Self::VT_VOID, true)?
      .visit_field::<u32>("workers", Self::VT_WORKERS, false)?
+     .visit_field::<bool>("insists", Self::VT_INSISTS, false)?
      .finish();
     Ok(())
   }
@@ -26178,6 +26190,7 @@ pub struct CommitMapArgs<'a> {
     pub tally: Option<&'a Tally>,
     pub void: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub workers: u32,
+    pub insists: bool,
 }
 impl<'a> Default for CommitMapArgs<'a> {
   #[inline]
@@ -26188,6 +26201,7 @@ impl<'a> Default for CommitMapArgs<'a> {
       tally: None, // required field
       void: None, // required field
       workers: 0,
+      insists: false,
     }
   }
 }
@@ -26218,6 +26232,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CommitMapBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u32>(CommitMap::VT_WORKERS, workers, 0);
   }
   #[inline]
+  pub fn add_insists(&mut self, insists: bool) {
+    self.fbb_.push_slot::<bool>(CommitMap::VT_INSISTS, insists, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CommitMapBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     CommitMapBuilder {
@@ -26244,6 +26262,7 @@ impl ::core::fmt::Debug for CommitMap<'_> {
       ds.field("tally", &self.tally());
       ds.field("void", &self.void());
       ds.field("workers", &self.workers());
+      ds.field("insists", &self.insists());
       ds.finish()
   }
 }
@@ -26254,6 +26273,7 @@ pub struct CommitMapT {
   pub tally: TallyT,
   pub void: alloc::vec::Vec<u32>,
   pub workers: u32,
+  pub insists: bool,
 }
 impl Default for CommitMapT {
   fn default() -> Self {
@@ -26263,6 +26283,7 @@ impl Default for CommitMapT {
       tally: Default::default(),
       void: Default::default(),
       workers: 0,
+      insists: false,
     }
   }
 }
@@ -26282,12 +26303,14 @@ impl CommitMapT {
       _fbb.create_vector(x)
     });
     let workers = self.workers;
+    let insists = self.insists;
     CommitMap::create(_fbb, &CommitMapArgs{
       shuffle,
       writer,
       tally,
       void,
       workers,
+      insists,
     })
   }
 }

@@ -28,21 +28,23 @@ fn weight(contact: &Contact) -> f64 {
 /// Divides the partitions among the healthy shards of the application's pool, by their free memory and load.
 pub fn choose_workers(state: &State, soft: &SoftState, shuffle: &wire::Shuffle) -> Result<Vec<wire::Worker>> {
     let (sites, application) = (soft.healer.sites(), state.shuffles.application(Token(shuffle.name.owner))?);
-    let has_default = soft.contacts.values().any(|contact| contact.node.pool == DEFAULT_POOL);
+    let has_default = soft.contacts.iter().any(|(node, it)| it.node.pool == DEFAULT_POOL && sites[node].takes_blocks());
     let pool = state.shuffles.rule_for(application).pool.or(has_default.then(|| DEFAULT_POOL.into()));
-    let is_fit = |(node, contact): &(&NodeId, &Contact)| {
-        sites[node].takes_blocks() && pool.as_ref().is_none_or(|pool| contact.node.pool == *pool)
+    let is_member = |(node, contact): &(&NodeId, &Contact)| {
+        sites[node].is_up() && pool.as_ref().is_none_or(|pool| contact.node.pool == *pool)
     };
-    let (mut nodes, lag_limit) = (Vec::from_iter(soft.contacts.iter().filter(is_fit)), placement::lag_limit(sites));
-    let is_well = |(node, _): &(&NodeId, _)| sites[node].latency() <= lag_limit && sites[node].free_bytes() > 0;
-    if nodes.iter().any(is_well) {
-        nodes.retain(is_well);
-    } else if nodes.is_empty() {
+    let (mut nodes, lag_limit) = (Vec::from_iter(soft.contacts.iter().filter(is_member)), placement::lag_limit(sites));
+    // A node that is draining or unwell serves only if there is no better, so that a drain fails no job.
+    let faults = |node: &NodeId| {
+        (!sites[node].takes_blocks(), sites[node].latency() > lag_limit || sites[node].free_bytes() == 0)
+    };
+    let Some(fewest) = nodes.iter().map(|(node, _)| faults(node)).min() else {
         let pool = pool.map_or(String::new(), |pool| format!(" of the pool {pool}"));
         return Err(
             ErrorKind::TooFewNodes.because(format!("no node{pool} can take a shuffle; see `shardmill cluster status`"))
         );
-    }
+    };
+    nodes.retain(|(node, _)| faults(node) == fewest);
     // A random order in which heavier shards tend to come first, so that small shuffles spread out too.
     let shards = nodes.iter().flat_map(|&(&node, it)| (0..it.node.shards).map(move |shard| (node, shard, weight(it))));
     let mut shards: Vec<_> = shards.collect();

@@ -186,6 +186,7 @@ impl BlockSender {
             .map(|destination| Box::new(wire::CheckDestination { destination, bytes: self.position + first_bytes }));
         loop {
             let (avoid, check) = (client.nodes.avoided(), check.clone());
+            let has_tried_all = avoid.is_empty();
             let request = wire::AllocateBlock {
                 owner: owner.0,
                 replicas: *replicas,
@@ -205,7 +206,7 @@ impl BlockSender {
                 Some(fault) if !matches!(fault.kind, ErrorKind::Unreachable | ErrorKind::TooFewNodes) => {
                     return Err(fault.clone());
                 }
-                _ if since.elapsed() > PATIENCE => return Err(too_few_nodes),
+                _ if has_tried_all && since.elapsed() > PATIENCE => return Err(too_few_nodes),
                 _ => {}
             }
             tokio::time::sleep(RETRY_PAUSE).await;

@@ -54,7 +54,8 @@ pub fn is_change(request: &Request) -> bool {
 fn check_name(name: &str) -> Result<()> {
     match (1..=NAME_BYTES_MAX).contains(&name.len()) {
         true => Ok(()),
-        false => Err(ErrorKind::Invalid.because(format!("an application's name has from 1 to {NAME_BYTES_MAX} bytes"))),
+        false => Err(ErrorKind::Invalid
+            .because(format!("the name of an application or pool has from 1 to {NAME_BYTES_MAX} bytes"))),
     }
 }
 
@@ -144,7 +145,9 @@ impl Shuffles {
         Tree::check_replicas(replicas)?;
         if !(1..=PARTITIONS_MAX).contains(&partitions) {
             return Err(ErrorKind::Invalid.because(format!("a shuffle has from 1 to {PARTITIONS_MAX} partitions")));
-        } else if self.application(Token(name.owner))?.shuffles.len() >= APPLICATION_SHUFFLES_MAX {
+        }
+        let present = &self.application(Token(name.owner))?.shuffles;
+        if present.len() >= APPLICATION_SHUFFLES_MAX && !present.contains_key(&name.number) {
             let message =
                 format!("an application may have {APPLICATION_SHUFFLES_MAX} shuffles; remove those that are done");
             return Err(ErrorKind::OverQuota.because(message));
@@ -210,7 +213,7 @@ impl Shuffles {
                 return Err(ErrorKind::OverQuota.because(format!("there may be {RULES_MAX} rules; end names with *")));
             }
             Some(wire::ShuffleRule { pattern, quota_bytes, pool }) => {
-                check_name(&pattern)?;
+                check_name(&pattern).and(pool.as_deref().map_or(Ok(()), check_name))?;
                 self.rules.insert(pattern, Rule { quota_bytes, pool });
             }
         }
@@ -225,7 +228,10 @@ impl State {
         match request {
             Request::RegisterApplication(register) => {
                 let wire::RegisterApplication { lease, name, pool } = *register;
-                self.leases.check(Token(lease)).and(check_name(&name))?;
+                self.leases
+                    .check(Token(lease))
+                    .and(check_name(&name))
+                    .and(pool.as_deref().map_or(Ok(()), check_name))?;
                 let new = Application { name, pool, last_generation: 0, shuffles: BTreeMap::new() };
                 shuffles.applications.entry(Token(lease)).or_insert(new);
             }

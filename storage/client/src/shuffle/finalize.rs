@@ -1,6 +1,6 @@
 //! Ends a shuffle's writing: finds where the winners are, freezes those workers, and tells the master.
 
-use super::{MapAttempt, Shuffle, Tally};
+use super::{MapAttempt, Shuffle, Tally, with_advice};
 use futures::StreamExt;
 use futures::future::try_join_all;
 use futures::stream::FuturesUnordered;
@@ -114,7 +114,7 @@ impl Shuffle {
         };
         let mut seal = wire::SealShuffle { shuffle, winners_digest, ..<_>::default() };
         let mut totals = vec![Totals::default(); self.layout.partitions as usize];
-        for (worker, frozen) in try_join_all(found.into_iter().map(freeze)).await? {
+        for (worker, frozen) in try_join_all(found.into_iter().map(freeze)).await.map_err(with_advice)? {
             for wire::PartitionTally { partition, tally } in &frozen.partitions {
                 let unknown =
                     || ErrorKind::Invalid.because(format!("a map wrote to the unknown partition {partition}"));
@@ -138,6 +138,6 @@ impl Shuffle {
             node.exchange(self.granted(store).deadline(deadline)).await.map_err(|error| error.blame(self.node(worker)))
         };
         let stores: Vec<_> = (0..).zip(&self.layout.sources).filter(|(_, it)| it.data.is_none()).map(store).collect();
-        try_join_all(stores).await.map(drop).context(|| "cannot make its replicas")
+        try_join_all(stores).await.map(drop).map_err(with_advice).context(|| "cannot make its replicas")
     }
 }

@@ -38,7 +38,7 @@ pub use stored::store_source;
 pub use writer::{Route, ShuffleWriter, WriterOptions};
 
 use crate::Client;
-use shardmill_base::{Context, NodeId, Result, Token};
+use shardmill_base::{Context, Error, ErrorKind, NodeId, Result, Token};
 use shardmill_rpc::wire::{self, IsRequest};
 use shardmill_rpc::{Answer, Call, Link};
 use shardmill_session::Control;
@@ -50,6 +50,13 @@ pub struct Shuffle {
     client: Client,
     layout: Arc<wire::Shuffle>,
     detours: Arc<Mutex<sender::Detours>>,
+}
+
+/// For a failure after the workers were frozen, when no map can be added any more.
+fn with_advice(error: Error) -> Error {
+    let is_lost = matches!(error.kind, ErrorKind::DataLost | ErrorKind::Corrupt | ErrorKind::Unreachable);
+    let advice = if is_lost { "; all its maps must be run again, in a new generation" } else { "" };
+    Error { message: format!("{error}{advice}"), ..error }
 }
 
 impl Shuffle {
@@ -82,9 +89,7 @@ impl Shuffle {
             self.client.control.call(wire::GetShuffle { application: name.owner, number: name.number }).await?;
         match layout.name == name {
             true => Ok(layout),
-            false => {
-                Err(shardmill_base::ErrorKind::Conflict.because(format!("shuffle {name} has been registered anew")))
-            }
+            false => Err(ErrorKind::Conflict.because(format!("shuffle {name} has been registered anew"))),
         }
     }
 

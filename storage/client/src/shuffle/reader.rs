@@ -1,11 +1,11 @@
 //! Reads a range of a finalized shuffle's partitions from all their sources, and checks that each is complete.
 
 use super::feed::{Feed, Order};
-use super::{Shuffle, Tally, codec};
+use super::{Shuffle, Tally, codec, with_advice};
 use bytes::{Buf, Bytes};
 use shardmill_base::batch::{HEADER_BYTES, Totals};
 use shardmill_base::limits::MIB;
-use shardmill_base::{Error, ErrorKind, Result};
+use shardmill_base::{Context, ErrorKind, Result};
 use std::{ops::Range, sync::Arc};
 
 /// Whole records of one map, checked against their producer's checksum.
@@ -39,11 +39,13 @@ pub struct ShuffleReader {
     /// The first source that has not been looked at.
     next_source: usize,
     feeds: Vec<Feed>,
+    /// A batch may have been lost with the first failure, so every later call repeats it.
+    failure: Result<()>,
 }
 
 impl Shuffle {
     pub fn reader(&self, partitions: Range<u32>, options: ReaderOptions) -> ShuffleReader {
-        ShuffleReader { shuffle: self.clone(), options, partitions, next_source: 0, feeds: Vec::new() }
+        ShuffleReader { shuffle: self.clone(), options, partitions, next_source: 0, feeds: Vec::new(), failure: Ok(()) }
     }
 
     /// A handle that knows its sources, though this one may be from before the shuffle was finalized.
@@ -88,12 +90,11 @@ impl ShuffleReader {
 
     /// The next batch of the current partition. `None` says that it was complete, and moves on to the next one.
     pub async fn next_of_partition(&mut self) -> Result<Option<Batch>> {
-        self.advance().await.map_err(|error| {
-            let is_lost = matches!(error.kind, ErrorKind::DataLost | ErrorKind::Corrupt | ErrorKind::Unreachable);
-            let advice = if is_lost { "; all its maps must be run again" } else { "" };
-            let (name, partition) = (self.shuffle.layout.name, self.partitions.start);
-            Error { message: format!("shuffle {name}, partition {partition}: {error}{advice}"), ..error }
-        })
+        self.failure.clone()?;
+        let outcome = self.advance().await.map_err(with_advice);
+        let outcome =
+            outcome.context(|| format!("shuffle {}, partition {}", self.shuffle.layout.name, self.partitions.start));
+        outcome.inspect_err(|error| self.failure = Err(error.clone()))
     }
 
     async fn advance(&mut self) -> Result<Option<Batch>> {

@@ -21,8 +21,9 @@ const SLOWEST_BYTES_PER_SECOND: usize = 10 * MIB;
 /// How long a push waits for one busy worker's memory, while it has others to try and when it has none.
 const ROOM_PATIENCE: [Duration; 2] = [Duration::from_secs(20), Duration::from_secs(300)];
 const AVOID_FOR: Duration = Duration::from_secs(30);
-/// Once round the workers that seem well, and then this often round them all.
-const INSISTENT_ROUNDS: usize = 3;
+/// The first round leaves out the workers that have lately failed. From the third on, the writer insists.
+const ROUNDS: usize = 5;
+const FIRST_INSISTENT_ROUND: usize = 2;
 const ROUND_PAUSE: Duration = Duration::from_millis(500);
 /// After a push that compression shortened by less than a tenth, this many go without.
 const PLAIN_PUSHES: u32 = 15;
@@ -86,14 +87,14 @@ impl Sender {
     pub async fn push(&self, first: usize, sequence: u32, payload: Bytes) -> Result<()> {
         let (mut totals, workers, mut error) = (Totals::default(), self.shuffle.layout.workers.len(), None);
         let batches = batch::headers(&payload).map(|header| totals.add(&header)).count() as u32;
-        for round in 0..=INSISTENT_ROUNDS {
+        for round in 0..ROUNDS {
             for worker in (first..workers).chain(0..first) {
                 let has_failed = self.shuffle.detours.lock().unwrap().failed.get(&worker).map(Instant::elapsed);
                 if round == 0 && has_failed.is_some_and(|since| since < AVOID_FOR) {
                     continue;
                 }
                 let (shuffle, bytes) = (self.shuffle.layout.name, payload.len() as u32);
-                let reserve = wire::ReservePush { shuffle, bytes, batches, insists: round > 0 };
+                let reserve = wire::ReservePush { shuffle, bytes, batches, insists: round >= FIRST_INSISTENT_ROUND };
                 let (writer, nonce, split_bytes) = (self.attempt, self.nonce, self.shuffle.layout.split_bytes);
                 let push = wire::Push { writer, sequence, nonce, split_bytes, has_switched: worker != first };
                 match self.offer(worker, reserve, push, &payload).await {
@@ -109,7 +110,7 @@ impl Sender {
                     Err(error) => return Err(error),
                 }
             }
-            if (1..INSISTENT_ROUNDS).contains(&round) {
+            if (FIRST_INSISTENT_ROUND..ROUNDS - 1).contains(&round) {
                 tokio::time::sleep(ROUND_PAUSE).await;
             }
         }
@@ -161,8 +162,9 @@ impl Sender {
         }
         let (shuffle, writer) = (self.shuffle.layout.name, wire::Writer { attempt: self.attempt, nonce: self.nonce });
         let workers = used.len().max(1) as u32;
-        let commit = async |(worker, totals, void): (usize, Totals, Vec<u32>)| {
-            let commit = self.shuffle.granted(wire::CommitMap { shuffle, writer, tally: totals.into(), void, workers });
+        let commit = async |(worker, totals, void): (usize, Totals, Vec<u32>), insists| {
+            let commit =
+                self.shuffle.granted(wire::CommitMap { shuffle, writer, tally: totals.into(), void, workers, insists });
             match self.shuffle.call(worker, commit.clone()).await {
                 // The connection may only have been an old one.
                 Err(error) if error.kind == ErrorKind::Unreachable => self.shuffle.call(worker, commit).await.map(drop),
@@ -170,12 +172,17 @@ impl Sender {
             }
         };
         if !used.is_empty() {
-            return try_join_all(used.into_iter().map(commit)).await.map(drop);
+            return try_join_all(used.into_iter().map(|it| commit(it, true))).await.map(drop);
         }
         // A map with no records must still be known somewhere.
         let (count, mut outcome) = (self.shuffle.layout.workers.len(), Ok(()));
-        for worker in (0..count).map(|turn| (self.attempt.map as usize + turn) % count) {
-            outcome = commit((worker, Totals::default(), Vec::new())).await;
+        for turn in 0..2 * count {
+            let worker = (self.attempt.map as usize + turn) % count;
+            let has_failed = self.shuffle.detours.lock().unwrap().failed.contains_key(&worker);
+            if turn < count && has_failed {
+                continue;
+            }
+            outcome = commit((worker, Totals::default(), Vec::new()), turn >= count).await;
             if !outcome.as_ref().is_err_and(is_the_workers) {
                 break;
             }

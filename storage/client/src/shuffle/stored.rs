@@ -48,10 +48,17 @@ pub async fn store_source(control: &Control, name: wire::ShuffleName, source: u3
     }
     let (lease, partitions) = (control.lease().await?, found.partitions.range());
     let options = WriteOptions { replicas: shuffle.layout.replicas, memory_bytes: memory_bytes / 2, ..<_>::default() };
-    let [mut data, mut index] = [
-        BlockWriter::new(shuffle.client.clone(), lease.token(), options)?,
-        BlockWriter::new(shuffle.client.clone(), lease.token(), options)?,
-    ];
+    let client = shuffle.client.clone();
+    let writer = || BlockWriter::new(client.clone(), lease.token(), options);
+    let (mut data, mut index, mut keep) =
+        (writer()?, Vec::new(), wire::KeepSource { shuffle: name, source, lease: lease.token().0, ..<_>::default() });
+    // The two files take turns, because a small node has room for only one open block.
+    let mut store = async |data: BlockWriter, index: &[u8]| {
+        keep.data.blocks.extend(data.finish().await?.blocks);
+        let mut blocks = writer()?;
+        blocks.write(index).await?;
+        blocks.finish().await.map(|part| keep.index.blocks.extend(part.blocks))
+    };
     let order =
         Order { shuffle, source: source as usize, partitions: partitions.clone(), maps: None, bytes: memory_bytes / 8 };
     let (mut feed, mut rows, mut ends) = (Feed::start(order), Vec::new(), [0; 2]);
@@ -59,17 +66,17 @@ pub async fn store_source(control: &Control, name: wire::ShuffleName, source: u3
         let (starts, mut totals) = (ends, Totals::default());
         while let Some((header, batch)) = feed.next().await? {
             data.write(&batch).await?;
-            index.write(header.as_bytes()).await?;
+            index.extend_from_slice(header.as_bytes());
+            if index.len() >= memory_bytes / 8 {
+                store(std::mem::replace(&mut data, writer()?), &std::mem::take(&mut index)).await?;
+            }
             totals.add(&header);
             ends = [ends[0] + batch.len() as u64, ends[1] + HEADER_BYTES as u64];
         }
         let [data, headers] = [0, 1].map(|it| [starts[it], ends[it]].map(U64::new));
         rows.push(Row { data, headers, tally: [totals.records, totals.bytes, totals.digest].map(U64::new) });
     }
-    index.write(&[rows.as_bytes(), &VERSION.to_le_bytes()].concat()).await?;
-    let (data, index) = futures::try_join!(data.finish(), index.finish())?;
-    let keep =
-        wire::KeepSource { shuffle: name, source, lease: lease.token().0, data: data.into(), index: index.into() };
+    store(data, &[&index, rows.as_bytes(), &VERSION.to_le_bytes()].concat()).await?;
     control.call(keep).await.map(|_| lease.ended())
 }
 

@@ -22,6 +22,7 @@ struct Writer {
 }
 
 struct Commit {
+    totals: Totals,
     workers: u32,
     /// The pushes that are here, and that count on another worker.
     void: Vec<u32>,
@@ -32,6 +33,7 @@ struct Held {
     totals: Totals,
     /// With headers and losers.
     stored_bytes: u64,
+    loser_bytes: u64,
 }
 
 #[derive(Clone, Default)]
@@ -70,7 +72,9 @@ impl Partitions {
     }
 
     pub fn discount(&mut self, loser: &Header) {
-        self.of(loser).totals.remove(loser);
+        let held = self.of(loser);
+        held.totals.remove(loser);
+        held.loser_bytes += loser.batch_bytes() as u64;
     }
 
     pub fn tally(&self, partition: u32) -> wire::Tally {
@@ -85,7 +89,7 @@ impl Partitions {
         let all = self.0.iter().flat_map(|(page, held)| ((page * PAGE_PARTITIONS) as u32..).zip(held.iter()));
         let filled = all.filter(|(_, held)| held.totals != Totals::default());
         wire::Frozen {
-            stored_bytes: filled.clone().map(|(_, held)| held.stored_bytes).sum(),
+            stored_bytes: filled.clone().map(|(_, held)| held.stored_bytes.saturating_sub(held.loser_bytes)).sum(),
             partitions: filled
                 .map(|(partition, it)| wire::PartitionTally { partition, tally: it.totals.into() })
                 .collect(),
@@ -152,7 +156,7 @@ impl Ledger {
         if commit.tally != totals.into() {
             return Err(lost(commit.writer.attempt.map));
         }
-        writer.commit = Some(Commit { workers: commit.workers, void });
+        writer.commit = Some(Commit { totals, workers: commit.workers, void });
         self.open_pushes -= std::mem::take(&mut writer.pushes).len();
         Ok(())
     }
@@ -179,6 +183,22 @@ impl Ledger {
         let has_void = |writer: &Writer| writer.commit.as_ref().is_some_and(|commit| !commit.void.is_empty());
         self.has_losers = self.writers.values().any(|it| it.has_batches && (!it.is_winner || has_void(it)));
         self.is_settled |= !self.has_losers;
+        Ok(())
+    }
+
+    /// Takes the partitions' totals without the losers, if they add up to what the winners committed.
+    pub fn settle(&mut self, partitions: Partitions) -> Result<()> {
+        let (mut committed, mut left) = (Totals::default(), Totals::default());
+        self.writers
+            .values()
+            .filter(|it| it.is_winner)
+            .flat_map(|it| &it.commit)
+            .for_each(|it| committed.merge(it.totals));
+        partitions.0.values().flat_map(|page| page.iter()).for_each(|held| left.merge(held.totals));
+        if committed != left {
+            return Err(ErrorKind::Corrupt.because("a spill is damaged"));
+        }
+        (self.partitions, self.is_settled) = (partitions, true);
         Ok(())
     }
 

@@ -5,7 +5,7 @@ use super::spill::Spill;
 use super::{Shuffle, Worker};
 use futures::channel::oneshot;
 use futures::lock::Mutex;
-use shardmill_base::{Budget, Error, ErrorKind, Permit, Result};
+use shardmill_base::{Budget, Context, Error, ErrorKind, Permit, Result};
 use shardmill_shard::{Local, Runtime, spawn};
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -15,6 +15,8 @@ use std::time::{Duration, Instant};
 /// Readers give memory back from other threads, and tell nobody.
 const POLL_INTERVAL: Duration = Duration::from_millis(5);
 const RETRY_SPILL_AFTER: Duration = Duration::from_secs(1);
+/// Room for a push of the usual size.
+const RESERVE_BYTES: usize = 6 << 20;
 /// A disk that has finished no write of a spill for this long has stalled.
 const STALL: Duration = Duration::from_secs(5);
 
@@ -29,7 +31,7 @@ pub struct Tenant {
 
 impl Tenant {
     pub fn new(worker_bytes: usize) -> Self {
-        let memory = Budget::new(worker_bytes - worker_bytes / 16);
+        let memory = Budget::new(worker_bytes - (worker_bytes / 16).max(RESERVE_BYTES.min(worker_bytes / 4)));
         Self { memory, admission: Mutex::default(), spill_failure: RefCell::default() }
     }
 
@@ -43,19 +45,26 @@ impl Worker {
         self.spill_progress.get().is_some_and(|latest| latest.elapsed() > STALL)
     }
 
+    pub(super) fn try_reserve_for(&self, shuffle: &Shuffle, bytes: usize) -> Option<[Permit; 2]> {
+        Some([shuffle.tenant.memory.try_reserve(bytes)?, self.memory.try_reserve(bytes)?])
+    }
+
     /// Waits for `bytes`, and spills to make room.
     pub(super) async fn reserve_for(self: &Rc<Self>, shuffle: &Shuffle, bytes: usize) -> Result<[Permit; 2]> {
         let (tenant, mut has_waited) = (&shuffle.tenant, false);
         let _turn = tenant.admission.lock().await;
         loop {
-            if let Some((own, shared)) = tenant.memory.try_reserve(bytes).zip(self.memory.try_reserve(bytes)) {
+            if let Some(permits) = self.try_reserve_for(shuffle, bytes) {
                 self.spill_if_due();
-                return Ok([own, shared]);
+                return Ok(permits);
             }
             shuffle.usage.borrow_mut().stalls += u64::from(!std::mem::replace(&mut has_waited, true));
             tenant.recent_failure().map_or(Ok(()), Err)?;
             if !self.start_spill() {
-                self.shuffles.borrow().values().find_map(|it| it.tenant.recent_failure()).map_or(Ok(()), Err)?;
+                let failure = self.shuffles.borrow().values().find_map(|it| it.tenant.recent_failure());
+                failure
+                    .map_or(Ok(()), Err)
+                    .context(|| "its memory is full of another application, which cannot spill")?;
             }
             let (waiter, spilled) = oneshot::channel();
             self.spill_waiters.borrow_mut().retain(|waiter| !waiter.is_canceled());

@@ -44,7 +44,7 @@ pub struct Limits {
 struct Shuffle {
     tenant: Rc<Tenant>,
     ledger: RefCell<Ledger>,
-    ledger_memory: RefCell<Option<Permit>>,
+    ledger_memory: RefCell<Option<[Permit; 2]>>,
     /// The layer that takes new batches.
     open: RefCell<Runs>,
     /// Oldest first.
@@ -122,6 +122,13 @@ impl Worker {
         Ok(shuffles.entry(name).or_insert(Rc::new(shuffle)).clone())
     }
 
+    fn check_health(&self) -> Result<()> {
+        match self.has_stalled() || !self.blocks.has_open_disk() {
+            true => Err(ErrorKind::TooFewNodes.because("it is draining, or its disks have failed or stalled")),
+            false => Ok(()),
+        }
+    }
+
     /// `None` if there is no memory yet.
     pub async fn reserve(self: &Rc<Self>, push: &wire::ReservePush) -> Result<Option<Room>> {
         let (bytes, batches) = (push.bytes as usize, push.batches as usize);
@@ -129,8 +136,8 @@ impl Worker {
             return Err(ErrorKind::Invalid.because(format!("a push of {bytes} bytes is out of range")));
         } else if self.limits.borrow().over_quota.contains(&push.shuffle.owner) {
             return Err(wire::over_shuffle_quota(Token(push.shuffle.owner)));
-        } else if !push.insists && (self.has_stalled() || !self.blocks.has_open_disk()) {
-            return Err(ErrorKind::TooFewNodes.because("it is draining, or its disks have failed or stalled"));
+        } else if !push.insists {
+            self.check_health()?;
         }
         // Readers may be holding half of the memory, and may need this push to finish before they let go.
         let charge = (footprint(bytes) + batches * INDEX_BYTES_PER_BATCH).min(self.memory.capacity() / 3);
@@ -141,17 +148,20 @@ impl Worker {
 
     /// Ledgers get an eighth of the memory at most, so that pushes always find room.
     fn charge_ledger(&self, shuffle: &Shuffle) {
-        let charged = |shuffle: &Shuffle| shuffle.ledger_memory.borrow().as_ref().map_or(0, Permit::bytes);
+        let charged = |shuffle: &Shuffle| shuffle.ledger_memory.borrow().as_ref().map_or(0, |it| it[0].bytes());
         let bytes = shuffle.ledger.borrow().memory_bytes();
         if bytes > charged(shuffle) {
             shuffle.ledger_memory.take();
             let others = self.shuffles.borrow().values().map(|it| charged(it)).sum::<usize>();
             let room = (self.memory.capacity() / 8).saturating_sub(others);
-            shuffle.ledger_memory.replace(self.memory.try_reserve(room.min(bytes + bytes / 4)));
+            shuffle.ledger_memory.replace(self.try_reserve_for(shuffle, room.min(bytes + bytes / 4)));
         }
     }
 
     pub fn commit(&self, commit: &wire::CommitMap) -> Result<()> {
+        if !commit.insists {
+            self.check_health()?;
+        }
         self.find_or_start(commit.shuffle)?.ledger.borrow_mut().commit(commit)
     }
 
@@ -176,8 +186,7 @@ impl Worker {
                 };
                 layer.visit_headers(&layer.find(&(0..u32::MAX)).await?, discount).await?;
             }
-            let ledger = &mut *shuffle.ledger.borrow_mut();
-            (ledger.partitions, ledger.is_settled) = (partitions, true);
+            shuffle.ledger.borrow_mut().settle(partitions)?;
         }
         Ok(shuffle.ledger.borrow().partitions.frozen())
     }

@@ -39,7 +39,14 @@ async fn push(worker: &Rc<Worker>, owner: u64, sequence: u32) -> Result<()> {
 fn commit(worker: &Worker, kept: impl Iterator<Item = u32>, void: Vec<u32>) -> Result<()> {
     let mut totals = Totals::default();
     kept.for_each(|sequence| totals.add(&batch::check(&payload(sequence)).unwrap()));
-    worker.commit(&wire::CommitMap { shuffle: name(1), writer: WRITER, tally: totals.into(), void, workers: 1 })
+    worker.commit(&wire::CommitMap {
+        shuffle: name(1),
+        writer: WRITER,
+        tally: totals.into(),
+        void,
+        workers: 1,
+        insists: true,
+    })
 }
 
 #[test]
@@ -90,7 +97,7 @@ fn with_a_stalled_disk_memory_stays_capped_and_another_application_gets_on() {
         disk.hang();
         let writers = (0..1000).map(|sequence| Local::timeout(Duration::from_millis(300), push(&worker, 1, sequence)));
         let taken = futures::future::join_all(writers).await.iter().flatten().count();
-        assert!((50..MEMORY_BYTES / (64 * KIB)).contains(&taken), "{taken}");
+        assert!((40..MEMORY_BYTES / (64 * KIB)).contains(&taken), "{taken}");
         push(&worker, 2, 0).await.unwrap();
     });
 }
