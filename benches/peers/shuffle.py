@@ -26,7 +26,10 @@ def in_memory(shardmill: Path, fan_out: int, source: Path, scratch: Path) -> Sam
     """The second of two shuffles on the same nodes, as for Spark. The first is reported too."""
     with cluster.start(shardmill, scratch) as nodes:
         measure.settle(source)
-        first, second = (_phases(nodes, source.stat().st_size, fan_out, fan_out) for _ in range(2))
+        first = _phases(nodes, source.stat().st_size, fan_out, fan_out)
+        # The nodes free it at their next heartbeat.
+        measure.settle(source)
+        second = _phases(nodes, source.stat().st_size, fan_out, fan_out)
     details = {FIRST: sum(phase["seconds"] for phase in first), "reading, s": second[1]["seconds"]}
     return Sample(sum(phase["seconds"] for phase in second), details=details)
 

@@ -30,6 +30,9 @@ pub struct Shape {
     replicas: u8,
     #[arg(long, default_value = "lz4")]
     compression: Codec,
+    /// Each writer's buffer, in MiB
+    #[arg(long, value_name = "N", default_value_t = 16)]
+    buffer_mib: u16,
 }
 
 fn key(record: &[u8]) -> u64 {
@@ -57,7 +60,10 @@ impl Load {
         let (attempt, balance) = (|map| MapAttempt { map, attempt: 0 }, Arc::new(AtomicU64::new(0)));
         let (pushed, written) = (shuffle.clone(), balance.clone());
         let push = move |_, map| {
-            let mut writer = pushed.writer(attempt(map as u32), WriterOptions { compression, ..<_>::default() });
+            let mut writer = pushed.writer(
+                attempt(map as u32),
+                WriterOptions { compression, buffer_bytes: usize::from(shape.buffer_mib) << 20 },
+            );
             let (chunk, balance, mut random) = (chunk.clone(), written.clone(), fastrand::Rng::with_seed(map));
             async move {
                 for length in pieces(map_bytes) {

@@ -36,7 +36,9 @@ pub struct ShuffleWriter {
     /// The push that is on its way to each worker. One at a time keeps a partition's batches in order.
     in_flight: BTreeMap<usize, AbortOnDropHandle<Result<()>>>,
     in_flight_bytes: Budget,
-    staged: Vec<u8>,
+    /// Taken from the pool at the first record.
+    staged: Option<Buffer>,
+    staged_bytes: usize,
     routes: Vec<Route>,
     staged_bytes_max: usize,
     records: u64,
@@ -64,6 +66,7 @@ impl Shuffle {
             in_flight,
             in_flight_bytes,
             staged,
+            staged_bytes: 0,
             routes,
             staged_bytes_max: buffer_bytes / 4,
             records: 0,
@@ -94,9 +97,11 @@ impl ShuffleWriter {
     /// Takes `record` if that needs no waiting.
     #[inline]
     pub fn try_write(&mut self, partition: u32, record: &[u8]) -> bool {
-        let fits = self.staged.len() + record.len() + size_of_val(&self.routes[..]) < self.staged_bytes_max;
+        let end = self.staged_bytes + record.len();
+        let fits = end + size_of_val(&self.routes[..]) < self.staged_bytes_max;
         if fits {
-            self.staged.extend_from_slice(record);
+            let staged = self.staged.get_or_insert_with(|| Buffer::new(self.staged_bytes_max));
+            staged[std::mem::replace(&mut self.staged_bytes, end)..end].copy_from_slice(record);
             self.routes.push(Route { partition, length: record.len() as u32 });
             self.records += 1;
         }
@@ -125,9 +130,9 @@ impl ShuffleWriter {
     }
 
     async fn flush(&mut self) -> Result<()> {
-        let (mut staged, mut routes) = (std::mem::take(&mut self.staged), std::mem::take(&mut self.routes));
-        self.send(&staged, &routes).await?;
-        staged.clear();
+        let (staged, mut routes) = (self.staged.take(), std::mem::take(&mut self.routes));
+        let length = std::mem::take(&mut self.staged_bytes);
+        self.send(&staged.as_deref().unwrap_or_default()[..length], &routes).await?;
         routes.clear();
         (self.staged, self.routes) = (staged, routes);
         Ok(())
