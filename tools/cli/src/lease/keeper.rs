@@ -63,9 +63,22 @@ fn read_message(mut socket: &UnixStream) -> io::Result<u64> {
     socket.read_exact(&mut message).map(|()| u64::from_le_bytes(message))
 }
 
+fn has_stopped_member(group: Pid) -> bool {
+    let (group, processes) =
+        (group.as_raw_nonzero().to_string(), fs::read_dir("/proc").into_iter().flatten().flatten());
+    processes.filter_map(|process| fs::read_to_string(process.path().join("stat")).ok()).any(|stat| {
+        // After the name come the state, the parent and the group.
+        stat.rsplit_once(") T ").is_some_and(|(_, rest)| rest.split(' ').nth(1) == Some(&group))
+    })
+}
+
 /// Returns once the latest deadline has passed, or `lease run` has gone.
-fn outlast(socket: &UnixStream, mut deadline: Duration, group: Pid) {
+fn outlast(socket: &UnixStream, mut deadline: Duration, group: Pid, has_terminal: bool) {
     while let Some(left) = deadline.checked_sub(boot_clock()) {
+        // A pager suspends itself at Ctrl-Z, perhaps deep below the command, and no shell knows of it.
+        if has_terminal && has_stopped_member(group) {
+            let _ = process::kill_process_group(group, Signal::CONT);
+        }
         let wait = left.clamp(Duration::from_micros(1), CHECK_INTERVAL);
         match socket.set_read_timeout(Some(wait)).and_then(|()| read_message(socket)) {
             Ok(signal @ ..SIGNALS_END) => {
@@ -108,14 +121,10 @@ fn kill_descendants(group: Pid) -> ! {
 }
 
 /// Reaps until the command has ended, and all that it started too if it is being stopped. `None` if it was lost first.
-fn wait(group: Pid, has_terminal: bool) -> Option<ExitStatus> {
+fn wait(group: Pid) -> Option<ExitStatus> {
     let mut ending = None;
     while ending.is_none() || IS_STOPPING.load(SeqCst) || IS_LOST.load(SeqCst) {
-        match process::wait(WaitOptions::UNTRACED) {
-            // It has suspended itself, as a pager does, and no shell knows of it.
-            Ok(Some((_, status))) if status.stopped() => {
-                _ = has_terminal.then(|| process::kill_process_group(group, Signal::CONT))
-            }
+        match process::wait(WaitOptions::empty()) {
             Ok(Some((exited, status))) if exited == group => {
                 ending = Some((!IS_LOST.load(SeqCst)).then(|| ExitStatus::from_raw(status.as_raw())));
             }
@@ -142,11 +151,11 @@ fn keep(mut socket: UnixStream, foreground: bool, command: &[OsString]) -> io::R
     let group = Pid::from_child(&child);
     let _ = socket.write_all(&child.id().to_le_bytes());
     std::thread::spawn(move || {
-        outlast(&socket, deadline, group);
+        outlast(&socket, deadline, group, earlier_group.is_some());
         IS_LOST.store(true, SeqCst);
         kill_descendants(group)
     });
-    let status = wait(group, earlier_group.is_some());
+    let status = wait(group);
     let _ = process::kill_process_group(group, Signal::KILL);
     if tcgetpgrp(stdin()) == Ok(group) {
         give_terminal_back();
