@@ -35,6 +35,7 @@ pub struct Shape {
     buffer_mib: u16,
 }
 
+#[inline]
 fn key(record: &[u8]) -> u64 {
     u64::from_le_bytes(*record.first_chunk().expect("a record has a key"))
 }

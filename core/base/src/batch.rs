@@ -29,11 +29,13 @@ fn checksum(batch: &[u8]) -> u32 {
 
 impl Header {
     /// The header at the start of `bytes`, if they are long enough.
+    #[inline]
     pub fn peek(bytes: &[u8]) -> Option<Self> {
         Self::read_from_prefix(bytes).ok().map(|(header, _)| header)
     }
 
     /// The whole batch, header included.
+    #[inline]
     pub fn batch_bytes(&self) -> usize {
         HEADER_BYTES + self.length.get() as usize
     }
@@ -58,9 +60,16 @@ impl Header {
     }
 }
 
-/// The headers of the whole batches that `bytes` start with, unchecked.
-pub fn headers(mut bytes: &[u8]) -> impl Iterator<Item = Header> {
-    std::iter::from_fn(move || Header::peek(bytes).filter(|header| bytes.split_off(..header.batch_bytes()).is_some()))
+/// The whole batches that `bytes` start with, unchecked: each one's header, and what follows that.
+pub fn bodies(mut bytes: &[u8]) -> impl Iterator<Item = (Header, &[u8])> {
+    std::iter::from_fn(move || {
+        let header = Header::peek(bytes)?;
+        Some((header, &bytes.split_off(..header.batch_bytes())?[HEADER_BYTES..]))
+    })
+}
+
+pub fn headers(bytes: &[u8]) -> impl Iterator<Item = Header> {
+    bodies(bytes).map(|(header, _)| header)
 }
 
 /// The header of the batch that `bytes` start with, if that is whole and sound.

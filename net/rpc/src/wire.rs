@@ -210,6 +210,10 @@ pub fn revoked(principal: &str) -> Error {
     ErrorKind::Denied.because(format!("the access key {principal} has been revoked; ask for a new one"))
 }
 
+pub fn other_winners() -> Error {
+    ErrorKind::Conflict.because("it was finalized with other winners; register it anew")
+}
+
 pub fn over_shuffle_quota(application: Token) -> Error {
     let advice = "remove shuffles that it no longer needs, or see `shardmill shuffle quota`";
     ErrorKind::OverQuota.because(format!("application {application} is over its quota of shuffle data; {advice}"))

@@ -126,7 +126,7 @@ impl Query<'_> {
             }
             Request::GrantShuffle(grant) => {
                 state.leases.check(Token(grant.owner))?;
-                let object = wire::BlockName { owner: grant.owner, serial: 0 };
+                let object = wire::ShuffleName { owner: grant.owner, ..<_>::default() }.granted_object();
                 Reply::Grant(self.secret.grant_to(self.principal, &[], Access::Shuffle, object, SHUFFLE_GRANT_LIFE))
             }
             Request::GetShuffle(get) => self.shuffle(&get)?.into(),

@@ -165,8 +165,7 @@ impl Shuffles {
     fn seal(&mut self, seal: wire::SealShuffle) -> Result<()> {
         let (id, layout) = (Token(seal.shuffle.owner), self.get_mut(seal.shuffle)?.layout());
         if layout.winners_digest != 0 {
-            let other = || ErrorKind::Conflict.because("it was finalized with other winners; register it anew");
-            return (layout.winners_digest == seal.winners_digest).then_some(()).ok_or_else(other);
+            return (layout.winners_digest == seal.winners_digest).then_some(()).ok_or_else(wire::other_winners);
         }
         let is_sound = |it: &wire::Source| {
             let wire::Span { start, end } = it.partitions;

@@ -18,15 +18,15 @@ pub enum Compression {
     Zstd,
 }
 
-/// `batches` have their headers, and no checksums yet. Returns them with both.
-pub fn compress(batches: &[u8], compression: Compression) -> Result<Bytes> {
-    let longest = batch::headers(batches).map(|header| header.length.get() as usize).max().unwrap_or(0);
+/// `pieces` are whole batches that have their headers, and no checksums yet. Returns them with both.
+pub fn compress(pieces: &[Bytes], compression: Compression) -> Result<Bytes> {
+    let batches = || pieces.iter().flat_map(|piece| batch::bodies(piece));
+    let longest = batches().map(|(_, records)| records.len()).max().unwrap_or(0);
     // A batch is compressed in its place, and may overrun that before it is known not to pay.
     let slack = 1 + lz4_flex::block::get_maximum_output_size(longest) - longest;
-    let (mut output, mut length, mut rest) = (Buffer::new(batches.len() + slack), 0, batches);
+    let (mut output, mut length) = (Buffer::new(shardmill_base::buffer::total_length(pieces) + slack), 0);
     let mut zstd = (compression == Compression::Zstd).then(|| zstd::bulk::Compressor::new(ZSTD_LEVEL)).transpose()?;
-    for mut header in batch::headers(batches) {
-        let records = &rest.split_off(..header.batch_bytes()).expect("it is whole")[HEADER_BYTES..];
+    for (mut header, records) in batches() {
         let (codec, target) = output[length + HEADER_BYTES..].split_first_mut().expect("there is slack");
         let compressed;
         (*codec, compressed) = match &mut zstd {

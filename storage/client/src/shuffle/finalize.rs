@@ -91,7 +91,7 @@ impl Shuffle {
             self.client.control.call(seal).await?;
             sizes = Some(tallies);
         } else if earlier != winners_digest {
-            return Err(ErrorKind::Conflict.because("it was finalized with other winners; register it anew"));
+            return Err(wire::other_winners());
         }
         self.layout = Arc::new(self.present_layout().await?);
         if !self.layout.is_final {

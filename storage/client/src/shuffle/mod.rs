@@ -27,6 +27,7 @@ mod feed;
 mod finalize;
 mod reader;
 mod sender;
+mod staging;
 mod stored;
 mod writer;
 

@@ -7,8 +7,9 @@ use super::{MapAttempt, Shuffle};
 use bytes::Bytes;
 use futures::future::try_join_all;
 use shardmill_base::batch::{self, Totals};
+use shardmill_base::buffer::total_length;
 use shardmill_base::limits::MIB;
-use shardmill_base::{Buffer, Error, ErrorKind, Result};
+use shardmill_base::{Error, ErrorKind, Result};
 use shardmill_rpc::{Call, wire};
 use std::collections::{BTreeMap, HashMap};
 use std::sync::Mutex;
@@ -26,7 +27,7 @@ const ROUNDS: usize = 5;
 const FIRST_INSISTENT_ROUND: usize = 2;
 const ROUND_PAUSE: Duration = Duration::from_millis(500);
 /// After a push that compression shortened by less than a tenth, this many go without.
-const PLAIN_PUSHES: u32 = 15;
+const PLAIN_PUSHES: u32 = 63;
 
 /// Where pushes go instead of their homes.
 #[derive(Default)]
@@ -74,8 +75,8 @@ impl Sender {
         self.compression != Compression::None && std::mem::replace(plain, plain.saturating_sub(1)) == 0
     }
 
-    pub async fn compress(&self, batches: Buffer) -> Result<Bytes> {
-        let (compression, length) = (self.compression, batches.len());
+    pub async fn compress(&self, batches: Vec<Bytes>) -> Result<Bytes> {
+        let (compression, length) = (self.compression, total_length(&batches));
         let compressed = crate::unblock(move || codec::compress(&batches, compression)).await?;
         if compressed.len() > length - length / 10 {
             self.shuffle.detours.lock().unwrap().plain_pushes = PLAIN_PUSHES;
@@ -84,16 +85,17 @@ impl Sender {
     }
 
     /// Tries the workers in turn from `first`.
-    pub async fn push(&self, first: usize, sequence: u32, payload: Bytes) -> Result<()> {
+    pub async fn push(&self, first: usize, sequence: u32, payload: Vec<Bytes>) -> Result<()> {
         let (mut totals, workers, mut error) = (Totals::default(), self.shuffle.layout.workers.len(), None);
-        let batches = batch::headers(&payload).map(|header| totals.add(&header)).count() as u32;
+        let batches =
+            payload.iter().flat_map(|piece| batch::headers(piece)).map(|header| totals.add(&header)).count() as u32;
         for round in 0..ROUNDS {
             for worker in (first..workers).chain(0..first) {
                 let has_failed = self.shuffle.detours.lock().unwrap().failed.get(&worker).map(Instant::elapsed);
                 if round == 0 && has_failed.is_some_and(|since| since < AVOID_FOR) {
                     continue;
                 }
-                let (shuffle, bytes) = (self.shuffle.layout.name, payload.len() as u32);
+                let (shuffle, bytes) = (self.shuffle.layout.name, total_length(&payload) as u32);
                 let reserve = wire::ReservePush { shuffle, bytes, batches, insists: round >= FIRST_INSISTENT_ROUND };
                 let (writer, nonce, split_bytes) = (self.attempt, self.nonce, self.shuffle.layout.split_bytes);
                 let push = wire::Push { writer, sequence, nonce, split_bytes, has_switched: worker != first };
@@ -122,7 +124,7 @@ impl Sender {
         worker: usize,
         reserve: wire::ReservePush,
         push: wire::Push,
-        payload: &Bytes,
+        payload: &[Bytes],
     ) -> Result<wire::Pushed> {
         let (started, patience) = (Instant::now(), ROOM_PATIENCE[usize::from(reserve.insists)]);
         let reserve = self.shuffle.granted(reserve).deadline(CALL_PATIENCE);
@@ -134,8 +136,8 @@ impl Sender {
             }
         };
         self.accounts.lock().unwrap().entry(worker).or_default().void.push(push.sequence);
-        let deadline = CALL_PATIENCE + Duration::from_secs((payload.len() / SLOWEST_BYTES_PER_SECOND) as u64);
-        Ok(stream.exchange(Call::from(push).payload(vec![payload.clone()]).deadline(deadline)).await?.reply)
+        let deadline = CALL_PATIENCE + Duration::from_secs((total_length(payload) / SLOWEST_BYTES_PER_SECOND) as u64);
+        Ok(stream.exchange(Call::from(push).payload(payload.to_vec()).deadline(deadline)).await?.reply)
     }
 
     fn acknowledged(&self, worker: usize, sequence: u32, totals: Totals, pushed: wire::Pushed) {

@@ -1,10 +1,12 @@
 //! One map attempt's side of a shuffle: groups records by partition, and pushes many partitions at a time.
 
 use super::sender::Sender;
+use super::staging::Staging;
 use super::{Compression, MapAttempt, Shuffle};
+use bytes::Bytes;
 use shardmill_base::batch::{HEADER_BYTES, Header};
 use shardmill_base::limits::{MIB, PAYLOAD_BYTES_MAX};
-use shardmill_base::{Budget, Buffer, Context, ErrorKind, Result};
+use shardmill_base::{Budget, Buffer, Context, ErrorKind, Permit, Result};
 use std::{collections::BTreeMap, sync::Arc};
 use tokio_util::task::AbortOnDropHandle;
 use zerocopy::IntoBytes;
@@ -36,19 +38,16 @@ pub struct ShuffleWriter {
     /// The push that is on its way to each worker. One at a time keeps a partition's batches in order.
     in_flight: BTreeMap<usize, AbortOnDropHandle<Result<()>>>,
     in_flight_bytes: Budget,
-    /// Taken from the pool at the first record.
-    staged: Option<Buffer>,
-    staged_bytes: usize,
-    routes: Vec<Route>,
-    staged_bytes_max: usize,
+    staging: Staging,
     records: u64,
 }
 
-/// The batches for one worker, without their checksums.
-struct Grouped {
+/// The batches for one worker.
+struct Push {
     worker: usize,
     headers: Vec<Header>,
-    payload: Buffer,
+    /// If so, they get their checksums later.
+    compresses: bool,
 }
 
 impl Shuffle {
@@ -58,29 +57,25 @@ impl Shuffle {
         attempt: MapAttempt,
         WriterOptions { buffer_bytes, compression }: WriterOptions,
     ) -> ShuffleWriter {
-        let (in_flight, staged, routes) = <_>::default();
-        let (sender, in_flight_bytes) =
-            (Arc::new(Sender::new(self.clone(), attempt, compression)), Budget::new(buffer_bytes.max(2) / 2));
         ShuffleWriter {
-            sender,
-            in_flight,
-            in_flight_bytes,
-            staged,
-            staged_bytes: 0,
-            routes,
-            staged_bytes_max: buffer_bytes / 4,
+            sender: Arc::new(Sender::new(self.clone(), attempt, compression)),
+            in_flight: BTreeMap::new(),
+            in_flight_bytes: Budget::new(buffer_bytes.max(2) / 2),
+            staging: Staging::new(buffer_bytes / 4, self.layout.partitions),
             records: 0,
         }
     }
 }
 
-impl Grouped {
-    fn batches(&mut self) -> impl Iterator<Item = (&mut Header, &mut [u8])> {
-        let mut rest = &mut self.payload[..];
-        self.headers.iter_mut().map(move |header| {
-            let batch = rest.split_off_mut(..header.batch_bytes()).expect("sized from the headers");
-            (header, batch)
-        })
+impl Push {
+    fn batches<'a>(&self, mut payload: &'a mut [u8]) -> impl Iterator<Item = (Header, &'a mut [u8])> {
+        let cut =
+            move |&header: &Header| (header, payload.split_off_mut(..header.batch_bytes()).expect("it was measured"));
+        self.headers.iter().map(cut)
+    }
+
+    fn label(&self, mut header: Header, batch: &mut [u8]) {
+        if self.compresses { batch[..HEADER_BYTES].copy_from_slice(header.as_bytes()) } else { header.stamp(batch) }
     }
 }
 
@@ -97,15 +92,13 @@ impl ShuffleWriter {
     /// Takes `record` if that needs no waiting.
     #[inline]
     pub fn try_write(&mut self, partition: u32, record: &[u8]) -> bool {
-        let end = self.staged_bytes + record.len();
-        let fits = end + size_of_val(&self.routes[..]) < self.staged_bytes_max;
-        if fits {
-            let staged = self.staged.get_or_insert_with(|| Buffer::new(self.staged_bytes_max));
-            staged[std::mem::replace(&mut self.staged_bytes, end)..end].copy_from_slice(record);
-            self.routes.push(Route { partition, length: record.len() as u32 });
-            self.records += 1;
-        }
-        fits
+        self.try_place(partition, record.len()).map(|place| place.copy_from_slice(record)).is_some()
+    }
+
+    /// Like [`Self::try_write`], for a record that the caller writes in place. It must set every byte.
+    #[inline]
+    pub fn try_place(&mut self, partition: u32, length: usize) -> Option<&mut [u8]> {
+        self.staging.place(partition, length).inspect(|_| self.records += 1)
     }
 
     /// After an error, or if the future is dropped, the attempt can no longer be committed.
@@ -130,11 +123,28 @@ impl ShuffleWriter {
     }
 
     async fn flush(&mut self) -> Result<()> {
-        let (staged, mut routes) = (self.staged.take(), std::mem::take(&mut self.routes));
-        let length = std::mem::take(&mut self.staged_bytes);
-        self.send(&staged.as_deref().unwrap_or_default()[..length], &routes).await?;
-        routes.clear();
-        (self.staged, self.routes) = (staged, routes);
+        let Some(mut buffer) = self.staging.buffer.take() else { return Ok(()) };
+        let (slot_bytes, bytes) = (self.staging.slot_bytes, self.staging.bytes);
+        let (pushes, queued) = (self.address(&self.staging.slots), std::mem::take(&mut self.staging.queued));
+        self.staging.clear();
+        if slot_bytes == 0 {
+            self.send(&buffer[..bytes], &queued).await?;
+            self.staging.queued = queued;
+            self.staging.queued.clear();
+            return Ok(());
+        }
+        let slot = |header: &Header| {
+            let start = header.partition.get() as usize * slot_bytes;
+            start..start + header.batch_bytes()
+        };
+        for push in &pushes {
+            push.headers.iter().for_each(|header| push.label(*header, &mut buffer[slot(header)]));
+        }
+        let (memory, buffer) = (Arc::new(self.in_flight_bytes.reserve(buffer.len()).await), buffer.freeze());
+        for push in pushes {
+            let pieces = push.headers.iter().map(|header| buffer.slice(slot(header))).collect();
+            self.dispatch(push, pieces, memory.clone()).await?;
+        }
         Ok(())
     }
 
@@ -146,26 +156,48 @@ impl ShuffleWriter {
             return Ok(());
         }
         let memory = Arc::new(self.in_flight_bytes.reserve(bytes).await);
-        for mut grouped in self.group(records, routes)? {
-            let (sender, memory, compresses) = (self.sender.clone(), memory.clone(), self.sender.compresses());
-            for (header, batch) in grouped.batches() {
-                if compresses { batch[..HEADER_BYTES].copy_from_slice(header.as_bytes()) } else { header.stamp(batch) }
-            }
-            let (worker, sequence, payload) = (grouped.worker, grouped.headers[0].sequence.get(), grouped.payload);
-            settle(self.in_flight.remove(&worker)).await?;
-            let push = self.sender.shuffle.client.control.runtime().spawn(async move {
-                let (_memory, payload) =
-                    (memory, if compresses { sender.compress(payload).await? } else { payload.freeze() });
-                sender.push(worker, sequence, payload).await
-            });
-            self.in_flight.insert(worker, AbortOnDropHandle::new(push));
+        for (push, mut payload) in self.group(records, routes)? {
+            push.batches(&mut payload).for_each(|(header, batch)| push.label(header, batch));
+            self.dispatch(push, vec![payload.freeze()], memory.clone()).await?;
         }
         Ok(())
     }
 
+    async fn dispatch(&mut self, push: Push, pieces: Vec<Bytes>, memory: Arc<Permit>) -> Result<()> {
+        let Push { worker, headers, compresses } = push;
+        let (sender, sequence) = (self.sender.clone(), headers[0].sequence.get());
+        settle(self.in_flight.remove(&worker)).await?;
+        let push = self.sender.shuffle.client.control.runtime().spawn(async move {
+            let (_memory, pieces) = (memory, if compresses { vec![sender.compress(pieces).await?] } else { pieces });
+            sender.push(worker, sequence, pieces).await
+        });
+        self.in_flight.insert(worker, AbortOnDropHandle::new(push));
+        Ok(())
+    }
+
+    /// The pushes for partitions with these counts of records and bytes.
+    fn address(&self, sizes: &[(u32, u32)]) -> Vec<Push> {
+        let Sender { shuffle, attempt, .. } = &*self.sender;
+        let (mut by_worker, detours) =
+            (vec![Vec::new(); shuffle.layout.workers.len()], shuffle.detours.lock().unwrap());
+        for (partition, &(count, bytes)) in (0u32..).zip(sizes).filter(|(_, (count, _))| *count > 0) {
+            let worker = detours.moved.get(&partition).copied().unwrap_or_else(|| shuffle.layout.home_of(partition));
+            let [length, records, partition, map, attempt] =
+                [bytes, count, partition, attempt.map, attempt.attempt].map(Into::into);
+            by_worker[worker].push(Header { length, records, partition, map, attempt, ..Header::default() });
+        }
+        drop(detours);
+        let number = |(worker, mut headers): (usize, Vec<Header>)| {
+            let sequence = self.sender.next_sequence().into();
+            headers.iter_mut().for_each(|header| header.sequence = sequence);
+            Push { worker, headers, compresses: self.sender.compresses() }
+        };
+        by_worker.into_iter().enumerate().filter(|it| !it.1.is_empty()).map(number).collect()
+    }
+
     /// A counting sort of the records into batches.
-    fn group(&self, mut records: &[u8], routes: &[Route]) -> Result<Vec<Grouped>> {
-        let (Sender { shuffle, attempt, .. }, partitions) = (&*self.sender, self.partitions());
+    fn group(&self, mut records: &[u8], routes: &[Route]) -> Result<Vec<(Push, Buffer)>> {
+        let partitions = self.partitions();
         let mut sizes = vec![(0u32, 0u32); partitions as usize];
         for &Route { partition, length } in routes {
             let Some((count, bytes)) = sizes.get_mut(partition as usize) else {
@@ -178,24 +210,13 @@ impl ShuffleWriter {
         if sizes.iter().map(|&(_, bytes)| bytes as usize).sum::<usize>() != records.len() {
             return Err(ErrorKind::Invalid.because("the routes do not cover the records exactly"));
         }
-        let (mut by_worker, detours) =
-            (vec![Vec::new(); shuffle.layout.workers.len()], shuffle.detours.lock().unwrap());
-        for (partition, &(count, bytes)) in (0u32..).zip(&sizes).filter(|(_, (count, _))| *count > 0) {
-            let worker = detours.moved.get(&partition).copied().unwrap_or_else(|| shuffle.layout.home_of(partition));
-            let [length, records, partition, map, attempt] =
-                [bytes, count, partition, attempt.map, attempt.attempt].map(Into::into);
-            by_worker[worker].push(Header { length, records, partition, map, attempt, ..Header::default() });
-        }
-        drop(detours);
-        let number = |(worker, mut headers): (usize, Vec<Header>)| {
-            let sequence = self.sender.next_sequence().into();
-            headers.iter_mut().for_each(|header| header.sequence = sequence);
-            Grouped { worker, payload: Buffer::new(headers.iter().map(Header::batch_bytes).sum()), headers }
+        let with_payload = |push: Push| {
+            let payload = Buffer::new(push.headers.iter().map(Header::batch_bytes).sum());
+            (push, payload)
         };
-        let mut pushes: Vec<_> = by_worker.into_iter().enumerate().filter(|it| !it.1.is_empty()).map(number).collect();
-
+        let mut pushes: Vec<_> = self.address(&sizes).into_iter().map(with_payload).collect();
         let mut unfilled: Vec<&mut [u8]> = sizes.iter().map(|_| <_>::default()).collect();
-        for (header, batch) in pushes.iter_mut().flat_map(Grouped::batches) {
+        for (header, batch) in pushes.iter_mut().flat_map(|(push, payload)| push.batches(payload)) {
             unfilled[header.partition.get() as usize] = &mut batch[HEADER_BYTES..];
         }
         for route in routes {

@@ -177,7 +177,7 @@ impl Ledger {
         let is_missing = |winner: &&MapAttempt| self.writers.get(winner).is_none_or(|writer| writer.commit.is_none());
         freeze.winners.iter().find(is_missing).map_or(Ok(()), |winner| Err(lost(winner.map)))?;
         if *self.winners_digest.get_or_insert(freeze.winners_digest) != freeze.winners_digest {
-            return Err(ErrorKind::Conflict.because("it was finalized with other winners; register it anew"));
+            return Err(wire::other_winners());
         }
         freeze.winners.iter().for_each(|winner| self.writers.get_mut(winner).expect("found above").is_winner = true);
         let has_void = |writer: &Writer| writer.commit.as_ref().is_some_and(|commit| !commit.void.is_empty());

@@ -20,7 +20,7 @@ use memory::Tenant;
 use runs::{INDEX_BYTES_PER_BATCH, Runs};
 use shardmill_base::buffer::{footprint, total_length};
 use shardmill_base::limits::{CALL_DEADLINE, MIB, PAYLOAD_BYTES_MAX};
-use shardmill_base::{Budget, ErrorKind, Permit, Result, Token, batch};
+use shardmill_base::{Budget, Buffer, ErrorKind, Permit, Result, Token, batch};
 use shardmill_rpc::wire::{self, Request, ShuffleName, ShuffleUsage};
 use shardmill_rpc::{Incoming, Responder};
 use shardmill_shard::{Local, Runtime};
@@ -232,6 +232,8 @@ impl Room {
         };
         responder.reply(match (envelope.request, &payload[..]) {
             (Request::Push(push), [batches]) => self.take(&push, batches.clone()),
+            // Within one process they are still slices of the writer's buffer.
+            (Request::Push(push), pieces) => self.take(&push, Buffer::concat(pieces).freeze()),
             (other, _) => Err(wire::unsupported(&other)),
         });
     }

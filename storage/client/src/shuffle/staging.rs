@@ -1,0 +1,61 @@
+//! Where a writer's records wait for their push.
+
+use super::Route;
+use shardmill_base::Buffer;
+use shardmill_base::batch::HEADER_BYTES;
+use shardmill_base::limits::KIB;
+
+/// Smaller slots fill too unevenly, and are slow to send one by one.
+const SLOT_BYTES_MIN: usize = 8 * KIB;
+const CACHE_LINE_BYTES: usize = 64;
+
+/// With few partitions each has a slot, which is sent from where it lies. With many, or skewed ones, records are queued
+/// as they come, and grouped by one more copy.
+pub struct Staging {
+    /// Taken from the pool at the first record.
+    pub buffer: Option<Buffer>,
+    pub capacity: usize,
+    /// Zero if records are queued.
+    pub slot_bytes: usize,
+    /// The records and bytes in each slot.
+    pub slots: Vec<(u32, u32)>,
+    pub queued: Vec<Route>,
+    pub bytes: usize,
+}
+
+impl Staging {
+    pub fn new(capacity: usize, partitions: u32) -> Self {
+        // An odd number of lines, so that the slots' ends do not compete for a few sets of the cache.
+        let slot_bytes = ((capacity / partitions as usize / CACHE_LINE_BYTES).saturating_sub(1) | 1) * CACHE_LINE_BYTES;
+        let (slot_bytes, slots) = if slot_bytes < SLOT_BYTES_MIN { (0, 0) } else { (slot_bytes, partitions as usize) };
+        Self { buffer: None, capacity, slot_bytes, slots: vec![(0, 0); slots], queued: Vec::new(), bytes: 0 }
+    }
+
+    /// The place of one more record, if there is room.
+    #[inline]
+    pub fn place(&mut self, partition: u32, length: usize) -> Option<&mut [u8]> {
+        let start = if self.slot_bytes > 0 {
+            let (count, bytes) = self.slots.get_mut(partition as usize)?;
+            let start = Some(HEADER_BYTES + *bytes as usize).filter(|start| start + length <= self.slot_bytes)?;
+            (*count, *bytes) = (*count + 1, *bytes + length as u32);
+            partition as usize * self.slot_bytes + start
+        } else if self.bytes + length + size_of_val(&self.queued[..]) < self.capacity {
+            self.queued.push(Route { partition, length: length as u32 });
+            self.bytes
+        } else {
+            return None;
+        };
+        self.bytes += length;
+        Some(&mut self.buffer.get_or_insert_with(|| Buffer::new(self.capacity))[start..start + length])
+    }
+
+    /// Forgets the records, which have been sent because one did not fit.
+    pub fn clear(&mut self) {
+        if self.slot_bytes > 0 && self.bytes < self.capacity / 3 {
+            (self.slot_bytes, self.slots) = (0, Vec::new());
+        }
+        self.slots.fill((0, 0));
+        self.queued.clear();
+        self.bytes = 0;
+    }
+}
