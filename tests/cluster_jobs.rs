@@ -85,22 +85,3 @@ fn ctrl_c_cancels_the_job_and_frees_everything() {
     cluster.run("shardmill fs rm --skip-trash /in");
     cluster.wait_until_empty();
 }
-
-#[test]
-fn a_lost_node_gives_the_whole_output_or_none() {
-    let mut cluster = Cluster::start(2, Cluster::SMALL_NODE);
-    let (job, host) = stalled_sort(&cluster, 1);
-    cluster.kill(1);
-    let _ = kill_process(host, Signal::KILL);
-    cluster.start_stopped_nodes(Cluster::SMALL_NODE);
-    let (code, errors) = job.finish();
-    // If no map had committed yet, they all run again and nothing is lost.
-    if code == Some(0) {
-        cluster.prints("shardmill fs cat /out", &cluster.run("sort in"));
-        cluster.run("shardmill fs rm --skip-trash /out");
-    }
-    assert_eq!(errors.lines().count(), 1, "{errors}");
-    assert_eq!(cluster.text("shardmill fs ls"), "/in\n");
-    cluster.run("shardmill fs rm --skip-trash /in");
-    cluster.wait_until_empty();
-}

@@ -36,7 +36,7 @@ fn a_line_may_be_longer_than_a_block() {
     let long = [vec![b'm'; 70 * MIB], vec![b'\n']].concat();
     here.write("in", [b"z\n", &long[..], b"a"].concat());
     here.prints("shardmill job run sort in --memory 8GiB", &[b"a\n", &long[..], b"z\n"].concat());
-    here.fails("shardmill job run sort in -o out --memory 64MiB", 1, "in: the line at byte");
+    here.fails("shardmill job run sort in -o out --memory 64MiB", 1, "in, line 2 (byte 2): the record is longer");
     assert_eq!(here.names("."), ["in"]);
 }
 

@@ -2,6 +2,7 @@
 
 use rustix::process::{Pid, Signal, kill_process};
 use serde_json::Value;
+use shardmill_base::processes::children;
 use shardmill_session::ClusterFile;
 use std::fs;
 use std::path::PathBuf;
@@ -58,9 +59,7 @@ impl Process {
     }
 
     pub fn children(&self) -> Vec<Pid> {
-        let threads = fs::read_dir(format!("/proc/{}/task", self.0.id())).into_iter().flatten().flatten();
-        let lists: String = threads.flat_map(|thread| fs::read_to_string(thread.path().join("children"))).collect();
-        lists.split_whitespace().flat_map(|pid| Pid::from_raw(pid.parse().unwrap())).collect()
+        children(self.0.id()).into_iter().flat_map(|pid| Pid::from_raw(pid as i32)).collect()
     }
 }
 
@@ -107,6 +106,7 @@ impl Workspace {
     }
 
     /// A shell command line, in which `shardmill` replaces the shell with the binary under test, `$SHARDMILL`.
+    /// `$PROGRAM` is a user's job program.
     pub fn command(&self, line: &str) -> Command {
         let mut command = Command::new("sh");
         command
@@ -119,6 +119,7 @@ impl Workspace {
             .env_remove("SHARDMILL_FENCE")
             .stdin(Stdio::null());
         command.env("SHARDMILL_CLUSTER", self.path("cluster.toml")).env("SHARDMILL", BINARY);
+        command.env("PROGRAM", PathBuf::from(BINARY).with_file_name("examples/test-jobs"));
         command
     }
 
@@ -160,10 +161,17 @@ impl Workspace {
     /// Checks that a command exits with `code`, and gives one message that holds `cause`.
     #[track_caller]
     pub fn fails(&self, line: &str, code: i32, cause: &str) {
+        let message = self.complaint(line, code);
+        assert!(message.contains(cause) && message.lines().count() == 1, "`{line}` said: {message}");
+    }
+
+    /// Standard error, of a command that must exit with `code`.
+    #[track_caller]
+    pub fn complaint(&self, line: &str, code: i32) -> String {
         let Output { status, stderr, .. } = self.command(line).output().unwrap();
         let message = String::from_utf8_lossy(&stderr);
-        assert!(status.code() == Some(code) && message.contains(cause), "`{line}` ended with {status}: {message}");
-        assert_eq!(message.lines().count(), 1, "{message}");
+        assert!(status.code() == Some(code), "`{line}` ended with {status}: {message}");
+        message.into()
     }
 }
 
@@ -316,8 +324,10 @@ impl Cluster {
 
     pub fn wait_until_empty(&self) {
         let running = || self.nodes.iter().enumerate().filter_map(|(index, node)| Some((index, node.as_ref()?)));
-        eventually("all space is back and no task host is left", || {
-            running().all(|(index, node)| self.segment_files(index).is_empty() && node.children().is_empty())
+        eventually("all space is back, and no more is left of jobs than one idle task host", || {
+            let is_idle = |host: &Pid| children(host.as_raw_nonzero().get() as u32).is_empty();
+            let is_quiet = |hosts: Vec<Pid>| hosts.len() <= 1 && hosts.iter().all(is_idle);
+            running().all(|(index, node)| self.segment_files(index).is_empty() && is_quiet(node.children()))
         });
     }
 }

@@ -102,7 +102,15 @@ fn knowing_a_blocks_id_or_anothers_grant_or_lease_gives_nothing() {
             refusals.push(shard.exchange(read).await.err());
             let proofs = Some(grant.iter().map(|it| (**it).clone()).collect());
             refusals.push(
-                ours.call(wire::SubmitJob { lease, plan: <_>::default(), inputs: vec![name], proofs }).await.err(),
+                ours.call(wire::SubmitJob {
+                    lease,
+                    plan: <_>::default(),
+                    inputs: vec![name],
+                    proofs,
+                    is_detached: false,
+                })
+                .await
+                .err(),
             );
             refusals.push(ours.call(wire::LocateBlock { name, length, proof: grant }).await.err());
         }

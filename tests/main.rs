@@ -1,5 +1,6 @@
 //! Tests that run the real `shardmill` command, and check it against independent answers.
 
+mod builtin_jobs;
 mod cluster_files;
 mod cluster_healing;
 mod cluster_jobs;
@@ -14,6 +15,8 @@ mod embedded_jobs;
 mod file_client;
 mod harness;
 mod inputs;
+mod job_failures;
+mod job_programs;
 mod keys;
 mod lease_run;
 mod partitions;

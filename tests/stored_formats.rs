@@ -20,6 +20,8 @@ fn assert_holds_the_fixtures_files(cluster: &Cluster) {
     cluster.prints("shardmill coord get /app/early", b"in the snapshot");
     cluster.prints("shardmill coord get /app/later", b"in the log");
     assert_eq!(cluster.json("shardmill key list")[0]["paths"][0], "/app");
+    let jobs = cluster.json("shardmill job list");
+    assert!(jobs[0]["stages"][0]["records_read"] == 30_000 && jobs[1]["state"] == "failed", "{jobs}");
     cluster.run("shardmill fs trash restore /removed");
     cluster.prints("shardmill fs cat /removed", b"removed");
 }

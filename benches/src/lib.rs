@@ -4,6 +4,7 @@ pub mod coordination;
 mod loads;
 mod measure;
 mod shuffle;
+mod tasks;
 
 pub use measure::Measurement;
 pub use shuffle::Shape as ShuffleShape;

@@ -12,6 +12,9 @@ use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 /// Size classes per power of two, so rounding up wastes at most an eighth.
 const STEPS: usize = 8;
 const CLASSES: usize = usize::BITS as usize * STEPS;
+/// A large buffer may come from one of this many classes, and so be up to a quarter larger still.
+const NEAR_CLASSES: usize = 3;
+const NEAR_FIT_BYTES_MIN: usize = MIB / 8;
 
 static IDLE: [SegQueue<Pages>; CLASSES] = [const { SegQueue::new() }; CLASSES];
 static LIMIT_BYTES: AtomicUsize = AtomicUsize::new(256 * MIB);
@@ -41,7 +44,7 @@ fn shrink_to(bytes: usize) {
     }
 }
 
-/// The memory that a buffer of `length` bytes really takes.
+/// The memory that a fresh buffer of `length` bytes takes.
 pub fn footprint(length: usize) -> usize {
     let length = length.max(1);
     length.next_multiple_of(((1 << length.ilog2()) / STEPS).max(SECTOR_BYTES))
@@ -61,7 +64,9 @@ pub struct Buffer {
 impl Buffer {
     pub fn new(length: usize) -> Self {
         let footprint = footprint(length);
-        let pages = IDLE[class(footprint)].pop().unwrap_or_else(|| {
+        // Pushes vary a little in size, and must not each leave a buffer idle and touch a fresh one.
+        let near = if footprint >= NEAR_FIT_BYTES_MIN { NEAR_CLASSES } else { 1 };
+        let pages = IDLE[class(footprint)..].iter().take(near).find_map(SegQueue::pop).unwrap_or_else(|| {
             shrink_to(LIMIT_BYTES.load(Relaxed).saturating_sub(footprint));
             Pages::new(footprint)
         });

@@ -33,6 +33,8 @@ pub enum ErrorKind {
     OverQuota = 13,
     /// Another release wrote it.
     UnknownFormat = 14,
+    /// A job cannot use one of its records, and could not on another try.
+    BadRecord = 15,
 }
 
 impl ErrorKind {
@@ -81,6 +83,19 @@ impl From<io::Error> for Error {
         })
     }
 }
+
+/// So that a job's code can parse its records with `?`.
+macro_rules! bad_records {
+    ($($cause:ty),*) => {$(
+        impl From<$cause> for Error {
+            fn from(cause: $cause) -> Self {
+                ErrorKind::BadRecord.because(cause)
+            }
+        }
+    )*};
+}
+
+bad_records!(std::num::ParseIntError, std::num::ParseFloatError, std::str::Utf8Error);
 
 impl From<Error> for io::Error {
     fn from(error: Error) -> Self {

@@ -11,12 +11,16 @@ pub mod limits;
 pub mod packet;
 mod pages;
 mod path;
+pub mod processes;
 mod table;
+mod tail;
 
 pub use alignment::Alignment;
 pub use budget::{Budget, Permit};
 pub use buffer::Buffer;
 pub use error::{Context, Error, ErrorKind, Result, check_version};
 pub use ids::{BlockId, NodeId, Token, part_name};
+pub use pages::{prefer_huge_pages, prefetch};
 pub use path::TreePath;
 pub use table::Table;
+pub use tail::Tail;

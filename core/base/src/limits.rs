@@ -36,6 +36,12 @@ pub const APPLICATION_SHUFFLES_MAX: usize = 10_000;
 /// Of each disk, unless an operator says otherwise.
 pub const SHUFFLE_DISK_PERCENT: u8 = 75;
 
+/// Of one stage.
+pub const COUNTERS_MAX: usize = 256;
+/// What is kept of a job's log: its end.
+pub const JOB_LOG_BYTES_MAX: usize = 32 * KIB;
+pub const PRIORITY_DEFAULT: u8 = 10;
+
 pub const PATH_BYTES_MAX: usize = 4096;
 pub const NAME_BYTES_MAX: usize = 255;
 /// A file's blocks travel in one message, with their places.

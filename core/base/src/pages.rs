@@ -78,3 +78,24 @@ impl Drop for Pages {
         }
     }
 }
+
+/// Asks for huge pages for memory that has yet to be touched, as far as whole ones fit.
+pub fn prefer_huge_pages<T>(memory: &mut [std::mem::MaybeUninit<T>]) {
+    let (start, bytes) = (memory.as_mut_ptr().cast::<u8>(), size_of_val(memory));
+    let skipped = start.align_offset(HUGE_PAGE_BYTES);
+    if let Some(length @ HUGE_PAGE_BYTES..) = bytes.checked_sub(skipped) {
+        // SAFETY: the range lies within `memory`, and the hint changes none of its bytes.
+        let _ = unsafe { rustix::mm::madvise(start.add(skipped).cast(), length, rustix::mm::Advice::LinuxHugepage) };
+    }
+}
+
+/// Starts fetching `value` into the cache.
+#[inline]
+pub fn prefetch<T>(value: &T) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has the instruction, and it changes nothing that a program can see.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(std::ptr::from_ref(value).cast());
+    }
+    let _ = value;
+}

@@ -548,12 +548,104 @@ impl<'a> ::flatbuffers::Verifiable for Presence {
 
 impl ::flatbuffers::SimpleToVerifyInSlice for Presence {}
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MIN_REQUEST: u8 = 0;
+pub const ENUM_MIN_JOB_STATE: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_REQUEST: u8 = 78;
+pub const ENUM_MAX_JOB_STATE: u8 = 3;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_REQUEST: [Request; 79] = [
+pub const ENUM_VALUES_JOB_STATE: [JobState; 4] = [
+  JobState::Running,
+  JobState::Succeeded,
+  JobState::Failed,
+  JobState::Cancelled,
+];
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+#[repr(transparent)]
+pub struct JobState(pub u8);
+#[allow(non_upper_case_globals)]
+impl JobState {
+  pub const Running: Self = Self(0);
+  pub const Succeeded: Self = Self(1);
+  pub const Failed: Self = Self(2);
+  pub const Cancelled: Self = Self(3);
+
+  pub const ENUM_MIN: u8 = 0;
+  pub const ENUM_MAX: u8 = 3;
+  pub const ENUM_VALUES: &'static [Self] = &[
+    Self::Running,
+    Self::Succeeded,
+    Self::Failed,
+    Self::Cancelled,
+  ];
+  /// Returns the variant's name or "" if unknown.
+  pub fn variant_name(self) -> Option<&'static str> {
+    match self {
+      Self::Running => Some("Running"),
+      Self::Succeeded => Some("Succeeded"),
+      Self::Failed => Some("Failed"),
+      Self::Cancelled => Some("Cancelled"),
+      _ => None,
+    }
+  }
+}
+impl ::core::fmt::Debug for JobState {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    if let Some(name) = self.variant_name() {
+      f.write_str(name)
+    } else {
+      f.write_fmt(format_args!("<UNKNOWN {:?}>", self.0))
+    }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for JobState {
+  type Inner = Self;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    let b = unsafe { ::flatbuffers::read_scalar_at::<u8>(buf, loc) };
+    Self(b)
+  }
+}
+
+impl ::flatbuffers::Push for JobState {
+    type Output = JobState;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        unsafe { ::flatbuffers::emplace_scalar::<u8>(dst, self.0) };
+    }
+}
+
+impl ::flatbuffers::EndianScalar for JobState {
+  type Scalar = u8;
+  #[inline]
+  fn to_little_endian(self) -> u8 {
+    self.0.to_le()
+  }
+  #[inline]
+  #[allow(clippy::wrong_self_convention)]
+  fn from_little_endian(v: u8) -> Self {
+    let b = u8::from_le(v);
+    Self(b)
+  }
+}
+
+impl<'a> ::flatbuffers::Verifiable for JobState {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    u8::run_verifier(v, pos)
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for JobState {}
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MIN_REQUEST: u8 = 0;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+pub const ENUM_MAX_REQUEST: u8 = 84;
+#[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
+#[allow(non_camel_case_types)]
+pub const ENUM_VALUES_REQUEST: [Request; 85] = [
   Request::NONE,
   Request::AcquireLease,
   Request::RenewLease,
@@ -633,6 +725,12 @@ pub const ENUM_VALUES_REQUEST: [Request; 79] = [
   Request::SetShuffleLimits,
   Request::ListShuffles,
   Request::SurveyShuffle,
+  Request::TakeJob,
+  Request::RecordJob,
+  Request::CancelJob,
+  Request::ListJobs,
+  Request::GetLaunch,
+  Request::PollTask,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -719,9 +817,15 @@ impl Request {
   pub const SetShuffleLimits: Self = Self(76);
   pub const ListShuffles: Self = Self(77);
   pub const SurveyShuffle: Self = Self(78);
+  pub const TakeJob: Self = Self(79);
+  pub const RecordJob: Self = Self(80);
+  pub const CancelJob: Self = Self(81);
+  pub const ListJobs: Self = Self(82);
+  pub const GetLaunch: Self = Self(83);
+  pub const PollTask: Self = Self(84);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 78;
+  pub const ENUM_MAX: u8 = 84;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::AcquireLease,
@@ -802,6 +906,12 @@ impl Request {
     Self::SetShuffleLimits,
     Self::ListShuffles,
     Self::SurveyShuffle,
+    Self::TakeJob,
+    Self::RecordJob,
+    Self::CancelJob,
+    Self::ListJobs,
+    Self::GetLaunch,
+    Self::PollTask,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -885,6 +995,12 @@ impl Request {
       Self::SetShuffleLimits => Some("SetShuffleLimits"),
       Self::ListShuffles => Some("ListShuffles"),
       Self::SurveyShuffle => Some("SurveyShuffle"),
+      Self::TakeJob => Some("TakeJob"),
+      Self::RecordJob => Some("RecordJob"),
+      Self::CancelJob => Some("CancelJob"),
+      Self::ListJobs => Some("ListJobs"),
+      Self::GetLaunch => Some("GetLaunch"),
+      Self::PollTask => Some("PollTask"),
       _ => None,
     }
   }
@@ -1023,6 +1139,12 @@ pub enum RequestT {
   SetShuffleLimits(alloc::boxed::Box<SetShuffleLimitsT>),
   ListShuffles(alloc::boxed::Box<ListShufflesT>),
   SurveyShuffle(alloc::boxed::Box<SurveyShuffleT>),
+  TakeJob(alloc::boxed::Box<TakeJobT>),
+  RecordJob(alloc::boxed::Box<RecordJobT>),
+  CancelJob(alloc::boxed::Box<CancelJobT>),
+  ListJobs(alloc::boxed::Box<ListJobsT>),
+  GetLaunch(alloc::boxed::Box<GetLaunchT>),
+  PollTask(alloc::boxed::Box<PollTaskT>),
 }
 impl Default for RequestT {
   fn default() -> Self {
@@ -1111,6 +1233,12 @@ impl RequestT {
       Self::SetShuffleLimits(_) => Request::SetShuffleLimits,
       Self::ListShuffles(_) => Request::ListShuffles,
       Self::SurveyShuffle(_) => Request::SurveyShuffle,
+      Self::TakeJob(_) => Request::TakeJob,
+      Self::RecordJob(_) => Request::RecordJob,
+      Self::CancelJob(_) => Request::CancelJob,
+      Self::ListJobs(_) => Request::ListJobs,
+      Self::GetLaunch(_) => Request::GetLaunch,
+      Self::PollTask(_) => Request::PollTask,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -1194,6 +1322,12 @@ impl RequestT {
       Self::SetShuffleLimits(v) => Some(v.pack(fbb).as_union_value()),
       Self::ListShuffles(v) => Some(v.pack(fbb).as_union_value()),
       Self::SurveyShuffle(v) => Some(v.pack(fbb).as_union_value()),
+      Self::TakeJob(v) => Some(v.pack(fbb).as_union_value()),
+      Self::RecordJob(v) => Some(v.pack(fbb).as_union_value()),
+      Self::CancelJob(v) => Some(v.pack(fbb).as_union_value()),
+      Self::ListJobs(v) => Some(v.pack(fbb).as_union_value()),
+      Self::GetLaunch(v) => Some(v.pack(fbb).as_union_value()),
+      Self::PollTask(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned AcquireLeaseT, setting the union to NONE.
@@ -2834,14 +2968,140 @@ impl RequestT {
   pub fn as_survey_shuffle_mut(&mut self) -> Option<&mut SurveyShuffleT> {
     if let Self::SurveyShuffle(v) = self { Some(v.as_mut()) } else { None }
   }
+  /// If the union variant matches, return the owned TakeJobT, setting the union to NONE.
+  pub fn take_take_job(&mut self) -> Option<alloc::boxed::Box<TakeJobT>> {
+    if let Self::TakeJob(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::TakeJob(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the TakeJobT.
+  pub fn as_take_job(&self) -> Option<&TakeJobT> {
+    if let Self::TakeJob(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the TakeJobT.
+  pub fn as_take_job_mut(&mut self) -> Option<&mut TakeJobT> {
+    if let Self::TakeJob(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned RecordJobT, setting the union to NONE.
+  pub fn take_record_job(&mut self) -> Option<alloc::boxed::Box<RecordJobT>> {
+    if let Self::RecordJob(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::RecordJob(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the RecordJobT.
+  pub fn as_record_job(&self) -> Option<&RecordJobT> {
+    if let Self::RecordJob(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the RecordJobT.
+  pub fn as_record_job_mut(&mut self) -> Option<&mut RecordJobT> {
+    if let Self::RecordJob(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned CancelJobT, setting the union to NONE.
+  pub fn take_cancel_job(&mut self) -> Option<alloc::boxed::Box<CancelJobT>> {
+    if let Self::CancelJob(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::CancelJob(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the CancelJobT.
+  pub fn as_cancel_job(&self) -> Option<&CancelJobT> {
+    if let Self::CancelJob(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the CancelJobT.
+  pub fn as_cancel_job_mut(&mut self) -> Option<&mut CancelJobT> {
+    if let Self::CancelJob(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned ListJobsT, setting the union to NONE.
+  pub fn take_list_jobs(&mut self) -> Option<alloc::boxed::Box<ListJobsT>> {
+    if let Self::ListJobs(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::ListJobs(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the ListJobsT.
+  pub fn as_list_jobs(&self) -> Option<&ListJobsT> {
+    if let Self::ListJobs(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the ListJobsT.
+  pub fn as_list_jobs_mut(&mut self) -> Option<&mut ListJobsT> {
+    if let Self::ListJobs(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned GetLaunchT, setting the union to NONE.
+  pub fn take_get_launch(&mut self) -> Option<alloc::boxed::Box<GetLaunchT>> {
+    if let Self::GetLaunch(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::GetLaunch(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the GetLaunchT.
+  pub fn as_get_launch(&self) -> Option<&GetLaunchT> {
+    if let Self::GetLaunch(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the GetLaunchT.
+  pub fn as_get_launch_mut(&mut self) -> Option<&mut GetLaunchT> {
+    if let Self::GetLaunch(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PollTaskT, setting the union to NONE.
+  pub fn take_poll_task(&mut self) -> Option<alloc::boxed::Box<PollTaskT>> {
+    if let Self::PollTask(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::PollTask(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PollTaskT.
+  pub fn as_poll_task(&self) -> Option<&PollTaskT> {
+    if let Self::PollTask(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PollTaskT.
+  pub fn as_poll_task_mut(&mut self) -> Option<&mut PollTaskT> {
+    if let Self::PollTask(v) = self { Some(v.as_mut()) } else { None }
+  }
 }
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 pub const ENUM_MIN_REPLY: u8 = 0;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
-pub const ENUM_MAX_REPLY: u8 = 32;
+pub const ENUM_MAX_REPLY: u8 = 34;
 #[deprecated(since = "2.0.0", note = "Use associated constants instead. This will no longer be generated in 2021.")]
 #[allow(non_camel_case_types)]
-pub const ENUM_VALUES_REPLY: [Reply; 33] = [
+pub const ENUM_VALUES_REPLY: [Reply; 35] = [
   Reply::NONE,
   Reply::Done,
   Reply::Failure,
@@ -2864,7 +3124,7 @@ pub const ENUM_VALUES_REPLY: [Reply; 33] = [
   Reply::Frozen,
   Reply::PartitionData,
   Reply::JobRecord,
-  Reply::JobProgress,
+  Reply::JobList,
   Reply::Claim,
   Reply::TaskResult,
   Reply::Values,
@@ -2875,6 +3135,8 @@ pub const ENUM_VALUES_REPLY: [Reply; 33] = [
   Reply::ShuffleReport,
   Reply::Pushed,
   Reply::Surveyed,
+  Reply::Launch,
+  Reply::Pulse,
 ];
 
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
@@ -2904,7 +3166,7 @@ impl Reply {
   pub const Frozen: Self = Self(19);
   pub const PartitionData: Self = Self(20);
   pub const JobRecord: Self = Self(21);
-  pub const JobProgress: Self = Self(22);
+  pub const JobList: Self = Self(22);
   pub const Claim: Self = Self(23);
   pub const TaskResult: Self = Self(24);
   pub const Values: Self = Self(25);
@@ -2915,9 +3177,11 @@ impl Reply {
   pub const ShuffleReport: Self = Self(30);
   pub const Pushed: Self = Self(31);
   pub const Surveyed: Self = Self(32);
+  pub const Launch: Self = Self(33);
+  pub const Pulse: Self = Self(34);
 
   pub const ENUM_MIN: u8 = 0;
-  pub const ENUM_MAX: u8 = 32;
+  pub const ENUM_MAX: u8 = 34;
   pub const ENUM_VALUES: &'static [Self] = &[
     Self::NONE,
     Self::Done,
@@ -2941,7 +3205,7 @@ impl Reply {
     Self::Frozen,
     Self::PartitionData,
     Self::JobRecord,
-    Self::JobProgress,
+    Self::JobList,
     Self::Claim,
     Self::TaskResult,
     Self::Values,
@@ -2952,6 +3216,8 @@ impl Reply {
     Self::ShuffleReport,
     Self::Pushed,
     Self::Surveyed,
+    Self::Launch,
+    Self::Pulse,
   ];
   /// Returns the variant's name or "" if unknown.
   pub fn variant_name(self) -> Option<&'static str> {
@@ -2978,7 +3244,7 @@ impl Reply {
       Self::Frozen => Some("Frozen"),
       Self::PartitionData => Some("PartitionData"),
       Self::JobRecord => Some("JobRecord"),
-      Self::JobProgress => Some("JobProgress"),
+      Self::JobList => Some("JobList"),
       Self::Claim => Some("Claim"),
       Self::TaskResult => Some("TaskResult"),
       Self::Values => Some("Values"),
@@ -2989,6 +3255,8 @@ impl Reply {
       Self::ShuffleReport => Some("ShuffleReport"),
       Self::Pushed => Some("Pushed"),
       Self::Surveyed => Some("Surveyed"),
+      Self::Launch => Some("Launch"),
+      Self::Pulse => Some("Pulse"),
       _ => None,
     }
   }
@@ -3070,7 +3338,7 @@ pub enum ReplyT {
   Frozen(alloc::boxed::Box<FrozenT>),
   PartitionData(alloc::boxed::Box<PartitionDataT>),
   JobRecord(alloc::boxed::Box<JobRecordT>),
-  JobProgress(alloc::boxed::Box<JobProgressT>),
+  JobList(alloc::boxed::Box<JobListT>),
   Claim(alloc::boxed::Box<ClaimT>),
   TaskResult(alloc::boxed::Box<TaskResultT>),
   Values(alloc::boxed::Box<ValuesT>),
@@ -3081,6 +3349,8 @@ pub enum ReplyT {
   ShuffleReport(alloc::boxed::Box<ShuffleReportT>),
   Pushed(alloc::boxed::Box<PushedT>),
   Surveyed(alloc::boxed::Box<SurveyedT>),
+  Launch(alloc::boxed::Box<LaunchT>),
+  Pulse(alloc::boxed::Box<PulseT>),
 }
 impl Default for ReplyT {
   fn default() -> Self {
@@ -3112,7 +3382,7 @@ impl ReplyT {
       Self::Frozen(_) => Reply::Frozen,
       Self::PartitionData(_) => Reply::PartitionData,
       Self::JobRecord(_) => Reply::JobRecord,
-      Self::JobProgress(_) => Reply::JobProgress,
+      Self::JobList(_) => Reply::JobList,
       Self::Claim(_) => Reply::Claim,
       Self::TaskResult(_) => Reply::TaskResult,
       Self::Values(_) => Reply::Values,
@@ -3123,6 +3393,8 @@ impl ReplyT {
       Self::ShuffleReport(_) => Reply::ShuffleReport,
       Self::Pushed(_) => Reply::Pushed,
       Self::Surveyed(_) => Reply::Surveyed,
+      Self::Launch(_) => Reply::Launch,
+      Self::Pulse(_) => Reply::Pulse,
     }
   }
   pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(&self, fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>) -> Option<::flatbuffers::WIPOffset<::flatbuffers::UnionWIPOffset>> {
@@ -3149,7 +3421,7 @@ impl ReplyT {
       Self::Frozen(v) => Some(v.pack(fbb).as_union_value()),
       Self::PartitionData(v) => Some(v.pack(fbb).as_union_value()),
       Self::JobRecord(v) => Some(v.pack(fbb).as_union_value()),
-      Self::JobProgress(v) => Some(v.pack(fbb).as_union_value()),
+      Self::JobList(v) => Some(v.pack(fbb).as_union_value()),
       Self::Claim(v) => Some(v.pack(fbb).as_union_value()),
       Self::TaskResult(v) => Some(v.pack(fbb).as_union_value()),
       Self::Values(v) => Some(v.pack(fbb).as_union_value()),
@@ -3160,6 +3432,8 @@ impl ReplyT {
       Self::ShuffleReport(v) => Some(v.pack(fbb).as_union_value()),
       Self::Pushed(v) => Some(v.pack(fbb).as_union_value()),
       Self::Surveyed(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Launch(v) => Some(v.pack(fbb).as_union_value()),
+      Self::Pulse(v) => Some(v.pack(fbb).as_union_value()),
     }
   }
   /// If the union variant matches, return the owned DoneT, setting the union to NONE.
@@ -3603,11 +3877,11 @@ impl ReplyT {
   pub fn as_job_record_mut(&mut self) -> Option<&mut JobRecordT> {
     if let Self::JobRecord(v) = self { Some(v.as_mut()) } else { None }
   }
-  /// If the union variant matches, return the owned JobProgressT, setting the union to NONE.
-  pub fn take_job_progress(&mut self) -> Option<alloc::boxed::Box<JobProgressT>> {
-    if let Self::JobProgress(_) = self {
+  /// If the union variant matches, return the owned JobListT, setting the union to NONE.
+  pub fn take_job_list(&mut self) -> Option<alloc::boxed::Box<JobListT>> {
+    if let Self::JobList(_) = self {
       let v = ::core::mem::replace(self, Self::NONE);
-      if let Self::JobProgress(w) = v {
+      if let Self::JobList(w) = v {
         Some(w)
       } else {
         unreachable!()
@@ -3616,13 +3890,13 @@ impl ReplyT {
       None
     }
   }
-  /// If the union variant matches, return a reference to the JobProgressT.
-  pub fn as_job_progress(&self) -> Option<&JobProgressT> {
-    if let Self::JobProgress(v) = self { Some(v.as_ref()) } else { None }
+  /// If the union variant matches, return a reference to the JobListT.
+  pub fn as_job_list(&self) -> Option<&JobListT> {
+    if let Self::JobList(v) = self { Some(v.as_ref()) } else { None }
   }
-  /// If the union variant matches, return a mutable reference to the JobProgressT.
-  pub fn as_job_progress_mut(&mut self) -> Option<&mut JobProgressT> {
-    if let Self::JobProgress(v) = self { Some(v.as_mut()) } else { None }
+  /// If the union variant matches, return a mutable reference to the JobListT.
+  pub fn as_job_list_mut(&mut self) -> Option<&mut JobListT> {
+    if let Self::JobList(v) = self { Some(v.as_mut()) } else { None }
   }
   /// If the union variant matches, return the owned ClaimT, setting the union to NONE.
   pub fn take_claim(&mut self) -> Option<alloc::boxed::Box<ClaimT>> {
@@ -3833,6 +4107,48 @@ impl ReplyT {
   /// If the union variant matches, return a mutable reference to the SurveyedT.
   pub fn as_surveyed_mut(&mut self) -> Option<&mut SurveyedT> {
     if let Self::Surveyed(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned LaunchT, setting the union to NONE.
+  pub fn take_launch(&mut self) -> Option<alloc::boxed::Box<LaunchT>> {
+    if let Self::Launch(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Launch(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the LaunchT.
+  pub fn as_launch(&self) -> Option<&LaunchT> {
+    if let Self::Launch(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the LaunchT.
+  pub fn as_launch_mut(&mut self) -> Option<&mut LaunchT> {
+    if let Self::Launch(v) = self { Some(v.as_mut()) } else { None }
+  }
+  /// If the union variant matches, return the owned PulseT, setting the union to NONE.
+  pub fn take_pulse(&mut self) -> Option<alloc::boxed::Box<PulseT>> {
+    if let Self::Pulse(_) = self {
+      let v = ::core::mem::replace(self, Self::NONE);
+      if let Self::Pulse(w) = v {
+        Some(w)
+      } else {
+        unreachable!()
+      }
+    } else {
+      None
+    }
+  }
+  /// If the union variant matches, return a reference to the PulseT.
+  pub fn as_pulse(&self) -> Option<&PulseT> {
+    if let Self::Pulse(v) = self { Some(v.as_ref()) } else { None }
+  }
+  /// If the union variant matches, return a mutable reference to the PulseT.
+  pub fn as_pulse_mut(&mut self) -> Option<&mut PulseT> {
+    if let Self::Pulse(v) = self { Some(v.as_mut()) } else { None }
   }
 }
 // struct BlockName, aligned to 8
@@ -7128,6 +7444,588 @@ impl CursorT {
     Cursor::new(
       self.layer,
       self.offset,
+    )
+  }
+}
+
+// struct Vacancy, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Vacancy(pub [u8; 16]);
+impl Default for Vacancy { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Vacancy {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Vacancy")
+      .field("job", &self.job())
+      .field("replaces", &self.replaces())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Vacancy {}
+impl<'a> ::flatbuffers::Follow<'a> for Vacancy {
+  type Inner = &'a Vacancy;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Vacancy>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Vacancy {
+  type Inner = &'a Vacancy;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Vacancy>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Vacancy {
+    type Output = Vacancy;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Vacancy as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Vacancy {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Vacancy {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    job: u64,
+    replaces: u64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_job(job);
+    s.set_replaces(replaces);
+    s
+  }
+
+  pub fn job(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_job(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn replaces(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_replaces(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> VacancyT {
+    VacancyT {
+      job: self.job(),
+      replaces: self.replaces(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct VacancyT {
+  pub job: u64,
+  pub replaces: u64,
+}
+impl VacancyT {
+  pub fn pack(&self) -> Vacancy {
+    Vacancy::new(
+      self.job,
+      self.replaces,
+    )
+  }
+}
+
+// struct TaskUsage, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct TaskUsage(pub [u8; 48]);
+impl Default for TaskUsage { 
+  fn default() -> Self { 
+    Self([0; 48])
+  }
+}
+impl ::core::fmt::Debug for TaskUsage {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("TaskUsage")
+      .field("records_read", &self.records_read())
+      .field("bytes_read", &self.bytes_read())
+      .field("records_written", &self.records_written())
+      .field("bytes_written", &self.bytes_written())
+      .field("spilled_bytes", &self.spilled_bytes())
+      .field("micros", &self.micros())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for TaskUsage {}
+impl<'a> ::flatbuffers::Follow<'a> for TaskUsage {
+  type Inner = &'a TaskUsage;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a TaskUsage>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a TaskUsage {
+  type Inner = &'a TaskUsage;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<TaskUsage>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for TaskUsage {
+    type Output = TaskUsage;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const TaskUsage as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for TaskUsage {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> TaskUsage {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    records_read: u64,
+    bytes_read: u64,
+    records_written: u64,
+    bytes_written: u64,
+    spilled_bytes: u64,
+    micros: u64,
+  ) -> Self {
+    let mut s = Self([0; 48]);
+    s.set_records_read(records_read);
+    s.set_bytes_read(bytes_read);
+    s.set_records_written(records_written);
+    s.set_bytes_written(bytes_written);
+    s.set_spilled_bytes(spilled_bytes);
+    s.set_micros(micros);
+    s
+  }
+
+  pub fn records_read(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_records_read(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn bytes_read(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_bytes_read(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn records_written(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[16..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_records_written(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[16..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn bytes_written(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[24..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_bytes_written(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[24..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn spilled_bytes(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[32..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_spilled_bytes(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[32..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn micros(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[40..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_micros(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[40..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> TaskUsageT {
+    TaskUsageT {
+      records_read: self.records_read(),
+      bytes_read: self.bytes_read(),
+      records_written: self.records_written(),
+      bytes_written: self.bytes_written(),
+      spilled_bytes: self.spilled_bytes(),
+      micros: self.micros(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct TaskUsageT {
+  pub records_read: u64,
+  pub bytes_read: u64,
+  pub records_written: u64,
+  pub bytes_written: u64,
+  pub spilled_bytes: u64,
+  pub micros: u64,
+}
+impl TaskUsageT {
+  pub fn pack(&self) -> TaskUsage {
+    TaskUsage::new(
+      self.records_read,
+      self.bytes_read,
+      self.records_written,
+      self.bytes_written,
+      self.spilled_bytes,
+      self.micros,
+    )
+  }
+}
+
+/// A job and its coordinator's lease.
+// struct Reign, aligned to 8
+#[repr(transparent)]
+#[derive(Clone, Copy, PartialEq)]
+pub struct Reign(pub [u8; 16]);
+impl Default for Reign { 
+  fn default() -> Self { 
+    Self([0; 16])
+  }
+}
+impl ::core::fmt::Debug for Reign {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter) -> ::core::fmt::Result {
+    f.debug_struct("Reign")
+      .field("job", &self.job())
+      .field("coordinator", &self.coordinator())
+      .finish()
+  }
+}
+
+impl ::flatbuffers::SimpleToVerifyInSlice for Reign {}
+impl<'a> ::flatbuffers::Follow<'a> for Reign {
+  type Inner = &'a Reign;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { <&'a Reign>::follow(buf, loc) }
+  }
+}
+impl<'a> ::flatbuffers::Follow<'a> for &'a Reign {
+  type Inner = &'a Reign;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    unsafe { ::flatbuffers::follow_cast_ref::<Reign>(buf, loc) }
+  }
+}
+impl<'b> ::flatbuffers::Push for Reign {
+    type Output = Reign;
+    #[inline]
+    unsafe fn push(&self, dst: &mut [u8], _written_len: usize) {
+        let src = unsafe { ::core::slice::from_raw_parts(self as *const Reign as *const u8, <Self as ::flatbuffers::Push>::size()) };
+        dst.copy_from_slice(src);
+    }
+    #[inline]
+    fn alignment() -> ::flatbuffers::PushAlignment {
+        ::flatbuffers::PushAlignment::new(8)
+    }
+}
+
+impl<'a> ::flatbuffers::Verifiable for Reign {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.in_buffer::<Self>(pos)
+  }
+}
+
+impl<'a> Reign {
+  #[allow(clippy::too_many_arguments)]
+  pub fn new(
+    job: u64,
+    coordinator: u64,
+  ) -> Self {
+    let mut s = Self([0; 16]);
+    s.set_job(job);
+    s.set_coordinator(coordinator);
+    s
+  }
+
+  pub fn job(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[0..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_job(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[0..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn coordinator(&self) -> u64 {
+    let mut mem = ::core::mem::MaybeUninit::<<u64 as ::flatbuffers::EndianScalar>::Scalar>::uninit();
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    ::flatbuffers::EndianScalar::from_little_endian(unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        self.0[8..].as_ptr(),
+        mem.as_mut_ptr() as *mut u8,
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+      mem.assume_init()
+    })
+  }
+
+  pub fn set_coordinator(&mut self, x: u64) {
+    let x_le = ::flatbuffers::EndianScalar::to_little_endian(x);
+    // Safety:
+    // Created from a valid Table for this object
+    // Which contains a valid value in this slot
+    unsafe {
+      ::core::ptr::copy_nonoverlapping(
+        &x_le as *const _ as *const u8,
+        self.0[8..].as_mut_ptr(),
+        ::core::mem::size_of::<<u64 as ::flatbuffers::EndianScalar>::Scalar>(),
+      );
+    }
+  }
+
+  pub fn unpack(&self) -> ReignT {
+    ReignT {
+      job: self.job(),
+      coordinator: self.coordinator(),
+    }
+  }
+}
+
+#[derive(Debug, Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Hash, Default)]
+pub struct ReignT {
+  pub job: u64,
+  pub coordinator: u64,
+}
+impl ReignT {
+  pub fn pack(&self) -> Reign {
+    Reign::new(
+      self.job,
+      self.coordinator,
     )
   }
 }
@@ -14417,6 +15315,7 @@ impl<'a> Orders<'a> {
   pub const VT_DROP_SHUFFLES: ::flatbuffers::VOffsetT = 24;
   pub const VT_OVER_QUOTA: ::flatbuffers::VOffsetT = 26;
   pub const VT_SHUFFLE_DISK_PERCENT: ::flatbuffers::VOffsetT = 28;
+  pub const VT_VACANCIES: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -14429,6 +15328,7 @@ impl<'a> Orders<'a> {
   ) -> ::flatbuffers::WIPOffset<Orders<'bldr>> {
     let mut builder = OrdersBuilder::new(_fbb);
     builder.add_term(args.term);
+    if let Some(x) = args.vacancies { builder.add_vacancies(x); }
     if let Some(x) = args.over_quota { builder.add_over_quota(x); }
     if let Some(x) = args.drop_shuffles { builder.add_drop_shuffles(x); }
     if let Some(x) = args.revoked_keys { builder.add_revoked_keys(x); }
@@ -14482,6 +15382,9 @@ impl<'a> Orders<'a> {
       x.into_iter().collect()
     });
     let shuffle_disk_percent = self.shuffle_disk_percent();
+    let vacancies = self.vacancies().map(|x| {
+      x.iter().map(|t| t.unpack()).collect()
+    });
     OrdersT {
       term,
       send_report,
@@ -14496,6 +15399,7 @@ impl<'a> Orders<'a> {
       drop_shuffles,
       over_quota,
       shuffle_disk_percent,
+      vacancies,
     }
   }
 
@@ -14595,6 +15499,14 @@ impl<'a> Orders<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u8>(Orders::VT_SHUFFLE_DISK_PERCENT, Some(0)).unwrap()}
   }
+  /// Jobs that need a coordinator.
+  #[inline]
+  pub fn vacancies(&self) -> Option<::flatbuffers::Vector<'a, Vacancy>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, Vacancy>>>(Orders::VT_VACANCIES, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Orders<'_> {
@@ -14616,6 +15528,7 @@ impl ::flatbuffers::Verifiable for Orders<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ShuffleName>>>("drop_shuffles", Self::VT_DROP_SHUFFLES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u64>>>("over_quota", Self::VT_OVER_QUOTA, false)?
      .visit_field::<u8>("shuffle_disk_percent", Self::VT_SHUFFLE_DISK_PERCENT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, Vacancy>>>("vacancies", Self::VT_VACANCIES, false)?
      .finish();
     Ok(())
   }
@@ -14634,6 +15547,7 @@ pub struct OrdersArgs<'a> {
     pub drop_shuffles: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ShuffleName>>>,
     pub over_quota: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u64>>>,
     pub shuffle_disk_percent: u8,
+    pub vacancies: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, Vacancy>>>,
 }
 impl<'a> Default for OrdersArgs<'a> {
   #[inline]
@@ -14652,6 +15566,7 @@ impl<'a> Default for OrdersArgs<'a> {
       drop_shuffles: None,
       over_quota: None,
       shuffle_disk_percent: 0,
+      vacancies: None,
     }
   }
 }
@@ -14714,6 +15629,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OrdersBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u8>(Orders::VT_SHUFFLE_DISK_PERCENT, shuffle_disk_percent, 0);
   }
   #[inline]
+  pub fn add_vacancies(&mut self, vacancies: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , Vacancy>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Orders::VT_VACANCIES, vacancies);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OrdersBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     OrdersBuilder {
@@ -14750,6 +15669,7 @@ impl ::core::fmt::Debug for Orders<'_> {
       ds.field("drop_shuffles", &self.drop_shuffles());
       ds.field("over_quota", &self.over_quota());
       ds.field("shuffle_disk_percent", &self.shuffle_disk_percent());
+      ds.field("vacancies", &self.vacancies());
       ds.finish()
   }
 }
@@ -14768,6 +15688,7 @@ pub struct OrdersT {
   pub drop_shuffles: Option<alloc::vec::Vec<ShuffleNameT>>,
   pub over_quota: Option<alloc::vec::Vec<u64>>,
   pub shuffle_disk_percent: u8,
+  pub vacancies: Option<alloc::vec::Vec<VacancyT>>,
 }
 impl Default for OrdersT {
   fn default() -> Self {
@@ -14785,6 +15706,7 @@ impl Default for OrdersT {
       drop_shuffles: None,
       over_quota: None,
       shuffle_disk_percent: 0,
+      vacancies: None,
     }
   }
 }
@@ -14830,6 +15752,9 @@ impl OrdersT {
       _fbb.create_vector(x)
     });
     let shuffle_disk_percent = self.shuffle_disk_percent;
+    let vacancies = self.vacancies.as_ref().map(|x|{
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
+    });
     Orders::create(_fbb, &OrdersArgs{
       term,
       send_report,
@@ -14844,6 +15769,7 @@ impl OrdersT {
       drop_shuffles,
       over_quota,
       shuffle_disk_percent,
+      vacancies,
     })
   }
 }
@@ -26806,6 +27732,7 @@ impl<'a> ::flatbuffers::Follow<'a> for Frozen<'a> {
 impl<'a> Frozen<'a> {
   pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 4;
   pub const VT_STORED_BYTES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SPILLED_BYTES: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -26817,6 +27744,7 @@ impl<'a> Frozen<'a> {
     args: &'args FrozenArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Frozen<'bldr>> {
     let mut builder = FrozenBuilder::new(_fbb);
+    builder.add_spilled_bytes(args.spilled_bytes);
     builder.add_stored_bytes(args.stored_bytes);
     if let Some(x) = args.partitions { builder.add_partitions(x); }
     builder.finish()
@@ -26828,9 +27756,11 @@ impl<'a> Frozen<'a> {
       x.iter().map(|t| t.unpack()).collect()
     };
     let stored_bytes = self.stored_bytes();
+    let spilled_bytes = self.spilled_bytes();
     FrozenT {
       partitions,
       stored_bytes,
+      spilled_bytes,
     }
   }
 
@@ -26848,6 +27778,13 @@ impl<'a> Frozen<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Frozen::VT_STORED_BYTES, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn spilled_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Frozen::VT_SPILLED_BYTES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Frozen<'_> {
@@ -26858,6 +27795,7 @@ impl ::flatbuffers::Verifiable for Frozen<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, PartitionTally>>>("partitions", Self::VT_PARTITIONS, true)?
      .visit_field::<u64>("stored_bytes", Self::VT_STORED_BYTES, false)?
+     .visit_field::<u64>("spilled_bytes", Self::VT_SPILLED_BYTES, false)?
      .finish();
     Ok(())
   }
@@ -26865,6 +27803,7 @@ impl ::flatbuffers::Verifiable for Frozen<'_> {
 pub struct FrozenArgs<'a> {
     pub partitions: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, PartitionTally>>>,
     pub stored_bytes: u64,
+    pub spilled_bytes: u64,
 }
 impl<'a> Default for FrozenArgs<'a> {
   #[inline]
@@ -26872,6 +27811,7 @@ impl<'a> Default for FrozenArgs<'a> {
     FrozenArgs {
       partitions: None, // required field
       stored_bytes: 0,
+      spilled_bytes: 0,
     }
   }
 }
@@ -26888,6 +27828,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FrozenBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_stored_bytes(&mut self, stored_bytes: u64) {
     self.fbb_.push_slot::<u64>(Frozen::VT_STORED_BYTES, stored_bytes, 0);
+  }
+  #[inline]
+  pub fn add_spilled_bytes(&mut self, spilled_bytes: u64) {
+    self.fbb_.push_slot::<u64>(Frozen::VT_SPILLED_BYTES, spilled_bytes, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FrozenBuilder<'a, 'b, A> {
@@ -26910,6 +27854,7 @@ impl ::core::fmt::Debug for Frozen<'_> {
     let mut ds = f.debug_struct("Frozen");
       ds.field("partitions", &self.partitions());
       ds.field("stored_bytes", &self.stored_bytes());
+      ds.field("spilled_bytes", &self.spilled_bytes());
       ds.finish()
   }
 }
@@ -26917,12 +27862,14 @@ impl ::core::fmt::Debug for Frozen<'_> {
 pub struct FrozenT {
   pub partitions: alloc::vec::Vec<PartitionTallyT>,
   pub stored_bytes: u64,
+  pub spilled_bytes: u64,
 }
 impl Default for FrozenT {
   fn default() -> Self {
     Self {
       partitions: Default::default(),
       stored_bytes: 0,
+      spilled_bytes: 0,
     }
   }
 }
@@ -26936,9 +27883,11 @@ impl FrozenT {
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack()).collect();_fbb.create_vector(&w)
     });
     let stored_bytes = self.stored_bytes;
+    let spilled_bytes = self.spilled_bytes;
     Frozen::create(_fbb, &FrozenArgs{
       partitions,
       stored_bytes,
+      spilled_bytes,
     })
   }
 }
@@ -27683,7 +28632,8 @@ impl SplitT {
 pub enum StageOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Stages run in order. Each has a task per split, or else reads the shuffle of the stage `shuffle_from`.
+/// It has a task per split, or else divides the partitions of the channels that it `reads` among its tasks.
+/// It starts once the stages that write its channels, and those in `after`, have finished. They all come before it.
 pub struct Stage<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -27699,11 +28649,13 @@ impl<'a> ::flatbuffers::Follow<'a> for Stage<'a> {
 impl<'a> Stage<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
   pub const VT_SPLITS: ::flatbuffers::VOffsetT = 6;
-  pub const VT_SHUFFLE_FROM: ::flatbuffers::VOffsetT = 8;
-  pub const VT_TASK_BYTES: ::flatbuffers::VOffsetT = 10;
-  pub const VT_BROADCASTS_FROM: ::flatbuffers::VOffsetT = 12;
-  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 14;
-  pub const VT_WRITES_OUTPUT: ::flatbuffers::VOffsetT = 16;
+  pub const VT_READS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_BROADCASTS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_WRITES: ::flatbuffers::VOffsetT = 12;
+  pub const VT_AFTER: ::flatbuffers::VOffsetT = 14;
+  pub const VT_TASK_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_WRITES_OUTPUT: ::flatbuffers::VOffsetT = 18;
+  pub const VT_IS_SAMPLE: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -27716,11 +28668,13 @@ impl<'a> Stage<'a> {
   ) -> ::flatbuffers::WIPOffset<Stage<'bldr>> {
     let mut builder = StageBuilder::new(_fbb);
     builder.add_task_bytes(args.task_bytes);
-    builder.add_partitions(args.partitions);
-    if let Some(x) = args.broadcasts_from { builder.add_broadcasts_from(x); }
-    if let Some(x) = args.shuffle_from { builder.add_shuffle_from(x); }
+    if let Some(x) = args.after { builder.add_after(x); }
+    if let Some(x) = args.writes { builder.add_writes(x); }
+    if let Some(x) = args.broadcasts { builder.add_broadcasts(x); }
+    if let Some(x) = args.reads { builder.add_reads(x); }
     if let Some(x) = args.splits { builder.add_splits(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_sample(args.is_sample);
     builder.add_writes_output(args.writes_output);
     builder.finish()
   }
@@ -27734,22 +28688,35 @@ impl<'a> Stage<'a> {
       let x = self.splits();
       x.iter().map(|t| t.unpack()).collect()
     };
-    let shuffle_from = self.shuffle_from();
-    let task_bytes = self.task_bytes();
-    let broadcasts_from = {
-      let x = self.broadcasts_from();
+    let reads = {
+      let x = self.reads();
       x.into_iter().collect()
     };
-    let partitions = self.partitions();
+    let broadcasts = {
+      let x = self.broadcasts();
+      x.into_iter().collect()
+    };
+    let writes = {
+      let x = self.writes();
+      x.into_iter().collect()
+    };
+    let after = {
+      let x = self.after();
+      x.into_iter().collect()
+    };
+    let task_bytes = self.task_bytes();
     let writes_output = self.writes_output();
+    let is_sample = self.is_sample();
     StageT {
       name,
       splits,
-      shuffle_from,
+      reads,
+      broadcasts,
+      writes,
+      after,
       task_bytes,
-      broadcasts_from,
-      partitions,
       writes_output,
+      is_sample,
     }
   }
 
@@ -27768,11 +28735,33 @@ impl<'a> Stage<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Split>>>>(Stage::VT_SPLITS, None).unwrap()}
   }
   #[inline]
-  pub fn shuffle_from(&self) -> Option<u32> {
+  pub fn reads(&self) -> ::flatbuffers::Vector<'a, u32> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Stage::VT_SHUFFLE_FROM, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Stage::VT_READS, None).unwrap()}
+  }
+  /// Every task reads these channels whole.
+  #[inline]
+  pub fn broadcasts(&self) -> ::flatbuffers::Vector<'a, u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Stage::VT_BROADCASTS, None).unwrap()}
+  }
+  #[inline]
+  pub fn writes(&self) -> ::flatbuffers::Vector<'a, u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Stage::VT_WRITES, None).unwrap()}
+  }
+  #[inline]
+  pub fn after(&self) -> ::flatbuffers::Vector<'a, u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Stage::VT_AFTER, None).unwrap()}
   }
   /// Partitions are packed into tasks of about this size. Zero gives each its own task.
   #[inline]
@@ -27782,28 +28771,20 @@ impl<'a> Stage<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Stage::VT_TASK_BYTES, Some(0)).unwrap()}
   }
-  /// The stages whose broadcasts the tasks need.
-  #[inline]
-  pub fn broadcasts_from(&self) -> ::flatbuffers::Vector<'a, u32> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Stage::VT_BROADCASTS_FROM, None).unwrap()}
-  }
-  /// Above zero if the stage writes a shuffle.
-  #[inline]
-  pub fn partitions(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Stage::VT_PARTITIONS, Some(0)).unwrap()}
-  }
   #[inline]
   pub fn writes_output(&self) -> bool {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<bool>(Stage::VT_WRITES_OUTPUT, Some(false)).unwrap()}
+  }
+  /// It reads only some of the partitions.
+  #[inline]
+  pub fn is_sample(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Stage::VT_IS_SAMPLE, Some(false)).unwrap()}
   }
 }
 
@@ -27815,11 +28796,13 @@ impl ::flatbuffers::Verifiable for Stage<'_> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Split>>>>("splits", Self::VT_SPLITS, true)?
-     .visit_field::<u32>("shuffle_from", Self::VT_SHUFFLE_FROM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("reads", Self::VT_READS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("broadcasts", Self::VT_BROADCASTS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("writes", Self::VT_WRITES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("after", Self::VT_AFTER, true)?
      .visit_field::<u64>("task_bytes", Self::VT_TASK_BYTES, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("broadcasts_from", Self::VT_BROADCASTS_FROM, true)?
-     .visit_field::<u32>("partitions", Self::VT_PARTITIONS, false)?
      .visit_field::<bool>("writes_output", Self::VT_WRITES_OUTPUT, false)?
+     .visit_field::<bool>("is_sample", Self::VT_IS_SAMPLE, false)?
      .finish();
     Ok(())
   }
@@ -27827,11 +28810,13 @@ impl ::flatbuffers::Verifiable for Stage<'_> {
 pub struct StageArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
     pub splits: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Split<'a>>>>>,
-    pub shuffle_from: Option<u32>,
+    pub reads: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub broadcasts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub writes: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+    pub after: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub task_bytes: u64,
-    pub broadcasts_from: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
-    pub partitions: u32,
     pub writes_output: bool,
+    pub is_sample: bool,
 }
 impl<'a> Default for StageArgs<'a> {
   #[inline]
@@ -27839,11 +28824,13 @@ impl<'a> Default for StageArgs<'a> {
     StageArgs {
       name: None, // required field
       splits: None, // required field
-      shuffle_from: None,
+      reads: None, // required field
+      broadcasts: None, // required field
+      writes: None, // required field
+      after: None, // required field
       task_bytes: 0,
-      broadcasts_from: None, // required field
-      partitions: 0,
       writes_output: false,
+      is_sample: false,
     }
   }
 }
@@ -27862,24 +28849,32 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StageBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Stage::VT_SPLITS, splits);
   }
   #[inline]
-  pub fn add_shuffle_from(&mut self, shuffle_from: u32) {
-    self.fbb_.push_slot_always::<u32>(Stage::VT_SHUFFLE_FROM, shuffle_from);
+  pub fn add_reads(&mut self, reads: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Stage::VT_READS, reads);
+  }
+  #[inline]
+  pub fn add_broadcasts(&mut self, broadcasts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Stage::VT_BROADCASTS, broadcasts);
+  }
+  #[inline]
+  pub fn add_writes(&mut self, writes: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Stage::VT_WRITES, writes);
+  }
+  #[inline]
+  pub fn add_after(&mut self, after: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Stage::VT_AFTER, after);
   }
   #[inline]
   pub fn add_task_bytes(&mut self, task_bytes: u64) {
     self.fbb_.push_slot::<u64>(Stage::VT_TASK_BYTES, task_bytes, 0);
   }
   #[inline]
-  pub fn add_broadcasts_from(&mut self, broadcasts_from: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Stage::VT_BROADCASTS_FROM, broadcasts_from);
-  }
-  #[inline]
-  pub fn add_partitions(&mut self, partitions: u32) {
-    self.fbb_.push_slot::<u32>(Stage::VT_PARTITIONS, partitions, 0);
-  }
-  #[inline]
   pub fn add_writes_output(&mut self, writes_output: bool) {
     self.fbb_.push_slot::<bool>(Stage::VT_WRITES_OUTPUT, writes_output, false);
+  }
+  #[inline]
+  pub fn add_is_sample(&mut self, is_sample: bool) {
+    self.fbb_.push_slot::<bool>(Stage::VT_IS_SAMPLE, is_sample, false);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StageBuilder<'a, 'b, A> {
@@ -27894,7 +28889,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StageBuilder<'a, 'b, A> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Stage::VT_NAME,"name");
     self.fbb_.required(o, Stage::VT_SPLITS,"splits");
-    self.fbb_.required(o, Stage::VT_BROADCASTS_FROM,"broadcasts_from");
+    self.fbb_.required(o, Stage::VT_READS,"reads");
+    self.fbb_.required(o, Stage::VT_BROADCASTS,"broadcasts");
+    self.fbb_.required(o, Stage::VT_WRITES,"writes");
+    self.fbb_.required(o, Stage::VT_AFTER,"after");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -27904,11 +28902,13 @@ impl ::core::fmt::Debug for Stage<'_> {
     let mut ds = f.debug_struct("Stage");
       ds.field("name", &self.name());
       ds.field("splits", &self.splits());
-      ds.field("shuffle_from", &self.shuffle_from());
+      ds.field("reads", &self.reads());
+      ds.field("broadcasts", &self.broadcasts());
+      ds.field("writes", &self.writes());
+      ds.field("after", &self.after());
       ds.field("task_bytes", &self.task_bytes());
-      ds.field("broadcasts_from", &self.broadcasts_from());
-      ds.field("partitions", &self.partitions());
       ds.field("writes_output", &self.writes_output());
+      ds.field("is_sample", &self.is_sample());
       ds.finish()
   }
 }
@@ -27916,22 +28916,26 @@ impl ::core::fmt::Debug for Stage<'_> {
 pub struct StageT {
   pub name: alloc::string::String,
   pub splits: alloc::vec::Vec<SplitT>,
-  pub shuffle_from: Option<u32>,
+  pub reads: alloc::vec::Vec<u32>,
+  pub broadcasts: alloc::vec::Vec<u32>,
+  pub writes: alloc::vec::Vec<u32>,
+  pub after: alloc::vec::Vec<u32>,
   pub task_bytes: u64,
-  pub broadcasts_from: alloc::vec::Vec<u32>,
-  pub partitions: u32,
   pub writes_output: bool,
+  pub is_sample: bool,
 }
 impl Default for StageT {
   fn default() -> Self {
     Self {
       name: alloc::string::ToString::to_string(""),
       splits: Default::default(),
-      shuffle_from: None,
+      reads: Default::default(),
+      broadcasts: Default::default(),
+      writes: Default::default(),
+      after: Default::default(),
       task_bytes: 0,
-      broadcasts_from: Default::default(),
-      partitions: 0,
       writes_output: false,
+      is_sample: false,
     }
   }
 }
@@ -27948,22 +28952,433 @@ impl StageT {
       let x = &self.splits;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
-    let shuffle_from = self.shuffle_from;
-    let task_bytes = self.task_bytes;
-    let broadcasts_from = Some({
-      let x = &self.broadcasts_from;
+    let reads = Some({
+      let x = &self.reads;
       _fbb.create_vector(x)
     });
-    let partitions = self.partitions;
+    let broadcasts = Some({
+      let x = &self.broadcasts;
+      _fbb.create_vector(x)
+    });
+    let writes = Some({
+      let x = &self.writes;
+      _fbb.create_vector(x)
+    });
+    let after = Some({
+      let x = &self.after;
+      _fbb.create_vector(x)
+    });
+    let task_bytes = self.task_bytes;
     let writes_output = self.writes_output;
+    let is_sample = self.is_sample;
     Stage::create(_fbb, &StageArgs{
       name,
       splits,
-      shuffle_from,
+      reads,
+      broadcasts,
+      writes,
+      after,
       task_bytes,
-      broadcasts_from,
-      partitions,
       writes_output,
+      is_sample,
+    })
+  }
+}
+pub enum ProgramOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// An executable, in blocks that its job owns.
+pub struct Program<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Program<'a> {
+  type Inner = Program<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Program<'a> {
+  pub const VT_DIGEST: ::flatbuffers::VOffsetT = 4;
+  pub const VT_FILE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Program { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args ProgramArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Program<'bldr>> {
+    let mut builder = ProgramBuilder::new(_fbb);
+    if let Some(x) = args.file { builder.add_file(x); }
+    if let Some(x) = args.digest { builder.add_digest(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ProgramT {
+    let digest = {
+      let x = self.digest();
+      x.bytes().to_vec()
+    };
+    let file = {
+      let x = self.file();
+      alloc::boxed::Box::new(x.unpack())
+    };
+    ProgramT {
+      digest,
+      file,
+    }
+  }
+
+  #[inline]
+  pub fn digest(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Program::VT_DIGEST, None).unwrap()}
+  }
+  #[inline]
+  pub fn file(&self) -> Part<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Part>>(Program::VT_FILE, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Program<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("digest", Self::VT_DIGEST, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Part>>("file", Self::VT_FILE, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ProgramArgs<'a> {
+    pub digest: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub file: Option<::flatbuffers::WIPOffset<Part<'a>>>,
+}
+impl<'a> Default for ProgramArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    ProgramArgs {
+      digest: None, // required field
+      file: None, // required field
+    }
+  }
+}
+
+pub struct ProgramBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ProgramBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_digest(&mut self, digest: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Program::VT_DIGEST, digest);
+  }
+  #[inline]
+  pub fn add_file(&mut self, file: ::flatbuffers::WIPOffset<Part<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Part>>(Program::VT_FILE, file);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ProgramBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ProgramBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Program<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Program::VT_DIGEST,"digest");
+    self.fbb_.required(o, Program::VT_FILE,"file");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Program<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Program");
+      ds.field("digest", &self.digest());
+      ds.field("file", &self.file());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ProgramT {
+  pub digest: alloc::vec::Vec<u8>,
+  pub file: alloc::boxed::Box<PartT>,
+}
+impl Default for ProgramT {
+  fn default() -> Self {
+    Self {
+      digest: Default::default(),
+      file: Default::default(),
+    }
+  }
+}
+impl ProgramT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Program<'b>> {
+    let digest = Some({
+      let x = &self.digest;
+      _fbb.create_vector(x)
+    });
+    let file = Some({
+      let x = &self.file;
+      x.pack(_fbb)
+    });
+    Program::create(_fbb, &ProgramArgs{
+      digest,
+      file,
+    })
+  }
+}
+pub enum LaunchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What a node needs to run a job's tasks.
+pub struct Launch<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Launch<'a> {
+  type Inner = Launch<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Launch<'a> {
+  pub const VT_PROGRAM: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ARGUMENTS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_MEMORY: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TASK_TIMEOUT_MS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_SUBMITTER: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Launch { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args LaunchArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Launch<'bldr>> {
+    let mut builder = LaunchBuilder::new(_fbb);
+    builder.add_task_timeout_ms(args.task_timeout_ms);
+    builder.add_memory(args.memory);
+    if let Some(x) = args.submitter { builder.add_submitter(x); }
+    if let Some(x) = args.arguments { builder.add_arguments(x); }
+    if let Some(x) = args.program { builder.add_program(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> LaunchT {
+    let program = self.program().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
+    let arguments = {
+      let x = self.arguments();
+      x.bytes().to_vec()
+    };
+    let memory = self.memory();
+    let task_timeout_ms = self.task_timeout_ms();
+    let submitter = self.submitter().map(|x| {
+      alloc::string::ToString::to_string(x)
+    });
+    LaunchT {
+      program,
+      arguments,
+      memory,
+      task_timeout_ms,
+      submitter,
+    }
+  }
+
+  /// By default the node's own executable.
+  #[inline]
+  pub fn program(&self) -> Option<Program<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Program>>(Launch::VT_PROGRAM, None)}
+  }
+  #[inline]
+  pub fn arguments(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Launch::VT_ARGUMENTS, None).unwrap()}
+  }
+  /// The most that the job's tasks may use on one node. Zero sets no limit.
+  #[inline]
+  pub fn memory(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Launch::VT_MEMORY, Some(0)).unwrap()}
+  }
+  /// How long a task may make no progress. Zero sets no limit.
+  #[inline]
+  pub fn task_timeout_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Launch::VT_TASK_TIMEOUT_MS, Some(0)).unwrap()}
+  }
+  /// The leader fills this in. A task host serves one submitter only.
+  #[inline]
+  pub fn submitter(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Launch::VT_SUBMITTER, None)}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Launch<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Program>>("program", Self::VT_PROGRAM, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("arguments", Self::VT_ARGUMENTS, true)?
+     .visit_field::<u64>("memory", Self::VT_MEMORY, false)?
+     .visit_field::<u64>("task_timeout_ms", Self::VT_TASK_TIMEOUT_MS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("submitter", Self::VT_SUBMITTER, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct LaunchArgs<'a> {
+    pub program: Option<::flatbuffers::WIPOffset<Program<'a>>>,
+    pub arguments: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub memory: u64,
+    pub task_timeout_ms: u64,
+    pub submitter: Option<::flatbuffers::WIPOffset<&'a str>>,
+}
+impl<'a> Default for LaunchArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    LaunchArgs {
+      program: None,
+      arguments: None, // required field
+      memory: 0,
+      task_timeout_ms: 0,
+      submitter: None,
+    }
+  }
+}
+
+pub struct LaunchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> LaunchBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_program(&mut self, program: ::flatbuffers::WIPOffset<Program<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Program>>(Launch::VT_PROGRAM, program);
+  }
+  #[inline]
+  pub fn add_arguments(&mut self, arguments: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Launch::VT_ARGUMENTS, arguments);
+  }
+  #[inline]
+  pub fn add_memory(&mut self, memory: u64) {
+    self.fbb_.push_slot::<u64>(Launch::VT_MEMORY, memory, 0);
+  }
+  #[inline]
+  pub fn add_task_timeout_ms(&mut self, task_timeout_ms: u64) {
+    self.fbb_.push_slot::<u64>(Launch::VT_TASK_TIMEOUT_MS, task_timeout_ms, 0);
+  }
+  #[inline]
+  pub fn add_submitter(&mut self, submitter: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Launch::VT_SUBMITTER, submitter);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> LaunchBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    LaunchBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Launch<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Launch::VT_ARGUMENTS,"arguments");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Launch<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Launch");
+      ds.field("program", &self.program());
+      ds.field("arguments", &self.arguments());
+      ds.field("memory", &self.memory());
+      ds.field("task_timeout_ms", &self.task_timeout_ms());
+      ds.field("submitter", &self.submitter());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct LaunchT {
+  pub program: Option<alloc::boxed::Box<ProgramT>>,
+  pub arguments: alloc::vec::Vec<u8>,
+  pub memory: u64,
+  pub task_timeout_ms: u64,
+  pub submitter: Option<alloc::string::String>,
+}
+impl Default for LaunchT {
+  fn default() -> Self {
+    Self {
+      program: None,
+      arguments: Default::default(),
+      memory: 0,
+      task_timeout_ms: 0,
+      submitter: None,
+    }
+  }
+}
+impl LaunchT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Launch<'b>> {
+    let program = self.program.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let arguments = Some({
+      let x = &self.arguments;
+      _fbb.create_vector(x)
+    });
+    let memory = self.memory;
+    let task_timeout_ms = self.task_timeout_ms;
+    let submitter = self.submitter.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    Launch::create(_fbb, &LaunchArgs{
+      program,
+      arguments,
+      memory,
+      task_timeout_ms,
+      submitter,
     })
   }
 }
@@ -27984,12 +29399,14 @@ impl<'a> ::flatbuffers::Follow<'a> for Plan<'a> {
 
 impl<'a> Plan<'a> {
   pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
-  pub const VT_PROGRAM: ::flatbuffers::VOffsetT = 6;
-  pub const VT_ARGUMENTS: ::flatbuffers::VOffsetT = 8;
-  pub const VT_STAGES: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LAUNCH: ::flatbuffers::VOffsetT = 6;
+  pub const VT_STAGES: ::flatbuffers::VOffsetT = 8;
+  pub const VT_CHANNELS: ::flatbuffers::VOffsetT = 10;
   pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 12;
-  pub const VT_MEMORY: ::flatbuffers::VOffsetT = 14;
-  pub const VT_ATTEMPTS: ::flatbuffers::VOffsetT = 16;
+  pub const VT_ATTEMPTS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_SPECULATES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 18;
+  pub const VT_SHUFFLE_REPLICAS: ::flatbuffers::VOffsetT = 20;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -28001,12 +29418,14 @@ impl<'a> Plan<'a> {
     args: &'args PlanArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Plan<'bldr>> {
     let mut builder = PlanBuilder::new(_fbb);
-    builder.add_memory(args.memory);
     if let Some(x) = args.destination { builder.add_destination(x); }
+    if let Some(x) = args.channels { builder.add_channels(x); }
     if let Some(x) = args.stages { builder.add_stages(x); }
-    if let Some(x) = args.arguments { builder.add_arguments(x); }
-    if let Some(x) = args.program { builder.add_program(x); }
+    if let Some(x) = args.launch { builder.add_launch(x); }
     if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_shuffle_replicas(args.shuffle_replicas);
+    builder.add_priority(args.priority);
+    builder.add_speculates(args.speculates);
     builder.add_attempts(args.attempts);
     builder.finish()
   }
@@ -28016,31 +29435,35 @@ impl<'a> Plan<'a> {
       let x = self.name();
       alloc::string::ToString::to_string(x)
     };
-    let program = {
-      let x = self.program();
-      alloc::string::ToString::to_string(x)
-    };
-    let arguments = {
-      let x = self.arguments();
-      x.bytes().to_vec()
+    let launch = {
+      let x = self.launch();
+      alloc::boxed::Box::new(x.unpack())
     };
     let stages = {
       let x = self.stages();
       x.iter().map(|t| t.unpack()).collect()
     };
+    let channels = {
+      let x = self.channels();
+      x.into_iter().collect()
+    };
     let destination = self.destination().map(|x| {
       alloc::boxed::Box::new(x.unpack())
     });
-    let memory = self.memory();
     let attempts = self.attempts();
+    let speculates = self.speculates();
+    let priority = self.priority();
+    let shuffle_replicas = self.shuffle_replicas();
     PlanT {
       name,
-      program,
-      arguments,
+      launch,
       stages,
+      channels,
       destination,
-      memory,
       attempts,
+      speculates,
+      priority,
+      shuffle_replicas,
     }
   }
 
@@ -28052,18 +29475,11 @@ impl<'a> Plan<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Plan::VT_NAME, None).unwrap()}
   }
   #[inline]
-  pub fn program(&self) -> &'a str {
+  pub fn launch(&self) -> Launch<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Plan::VT_PROGRAM, None).unwrap()}
-  }
-  #[inline]
-  pub fn arguments(&self) -> ::flatbuffers::Vector<'a, u8> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Plan::VT_ARGUMENTS, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Launch>>(Plan::VT_LAUNCH, None).unwrap()}
   }
   #[inline]
   pub fn stages(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Stage<'a>>> {
@@ -28071,6 +29487,14 @@ impl<'a> Plan<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Stage>>>>(Plan::VT_STAGES, None).unwrap()}
+  }
+  /// The partitions of each. A channel is the shuffle of its number, and one stage writes it.
+  #[inline]
+  pub fn channels(&self) -> ::flatbuffers::Vector<'a, u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(Plan::VT_CHANNELS, None).unwrap()}
   }
   /// Without one, the output's blocks go to the submitter.
   #[inline]
@@ -28080,21 +29504,34 @@ impl<'a> Plan<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Destination>>(Plan::VT_DESTINATION, None)}
   }
-  /// The most that the job's tasks may use on one node. Zero sets no limit.
-  #[inline]
-  pub fn memory(&self) -> u64 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(Plan::VT_MEMORY, Some(0)).unwrap()}
-  }
-  /// How often a task may be tried.
+  /// How often a task may fail. With one, no work is ever done again.
   #[inline]
   pub fn attempts(&self) -> u8 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u8>(Plan::VT_ATTEMPTS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn speculates(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Plan::VT_SPECULATES, Some(false)).unwrap()}
+  }
+  #[inline]
+  pub fn priority(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Plan::VT_PRIORITY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn shuffle_replicas(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(Plan::VT_SHUFFLE_REPLICAS, Some(0)).unwrap()}
   }
 }
 
@@ -28105,36 +29542,42 @@ impl ::flatbuffers::Verifiable for Plan<'_> {
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
      .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("program", Self::VT_PROGRAM, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("arguments", Self::VT_ARGUMENTS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Launch>>("launch", Self::VT_LAUNCH, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Stage>>>>("stages", Self::VT_STAGES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("channels", Self::VT_CHANNELS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Destination>>("destination", Self::VT_DESTINATION, false)?
-     .visit_field::<u64>("memory", Self::VT_MEMORY, false)?
      .visit_field::<u8>("attempts", Self::VT_ATTEMPTS, false)?
+     .visit_field::<bool>("speculates", Self::VT_SPECULATES, false)?
+     .visit_field::<u8>("priority", Self::VT_PRIORITY, false)?
+     .visit_field::<u8>("shuffle_replicas", Self::VT_SHUFFLE_REPLICAS, false)?
      .finish();
     Ok(())
   }
 }
 pub struct PlanArgs<'a> {
     pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
-    pub program: Option<::flatbuffers::WIPOffset<&'a str>>,
-    pub arguments: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub launch: Option<::flatbuffers::WIPOffset<Launch<'a>>>,
     pub stages: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Stage<'a>>>>>,
+    pub channels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub destination: Option<::flatbuffers::WIPOffset<Destination<'a>>>,
-    pub memory: u64,
     pub attempts: u8,
+    pub speculates: bool,
+    pub priority: u8,
+    pub shuffle_replicas: u8,
 }
 impl<'a> Default for PlanArgs<'a> {
   #[inline]
   fn default() -> Self {
     PlanArgs {
       name: None, // required field
-      program: None, // required field
-      arguments: None, // required field
+      launch: None, // required field
       stages: None, // required field
+      channels: None, // required field
       destination: None,
-      memory: 0,
       attempts: 0,
+      speculates: false,
+      priority: 0,
+      shuffle_replicas: 0,
     }
   }
 }
@@ -28149,28 +29592,36 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plan::VT_NAME, name);
   }
   #[inline]
-  pub fn add_program(&mut self, program: ::flatbuffers::WIPOffset<&'b  str>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plan::VT_PROGRAM, program);
-  }
-  #[inline]
-  pub fn add_arguments(&mut self, arguments: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plan::VT_ARGUMENTS, arguments);
+  pub fn add_launch(&mut self, launch: ::flatbuffers::WIPOffset<Launch<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Launch>>(Plan::VT_LAUNCH, launch);
   }
   #[inline]
   pub fn add_stages(&mut self, stages: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Stage<'b >>>>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plan::VT_STAGES, stages);
   }
   #[inline]
+  pub fn add_channels(&mut self, channels: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Plan::VT_CHANNELS, channels);
+  }
+  #[inline]
   pub fn add_destination(&mut self, destination: ::flatbuffers::WIPOffset<Destination<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Destination>>(Plan::VT_DESTINATION, destination);
   }
   #[inline]
-  pub fn add_memory(&mut self, memory: u64) {
-    self.fbb_.push_slot::<u64>(Plan::VT_MEMORY, memory, 0);
-  }
-  #[inline]
   pub fn add_attempts(&mut self, attempts: u8) {
     self.fbb_.push_slot::<u8>(Plan::VT_ATTEMPTS, attempts, 0);
+  }
+  #[inline]
+  pub fn add_speculates(&mut self, speculates: bool) {
+    self.fbb_.push_slot::<bool>(Plan::VT_SPECULATES, speculates, false);
+  }
+  #[inline]
+  pub fn add_priority(&mut self, priority: u8) {
+    self.fbb_.push_slot::<u8>(Plan::VT_PRIORITY, priority, 0);
+  }
+  #[inline]
+  pub fn add_shuffle_replicas(&mut self, shuffle_replicas: u8) {
+    self.fbb_.push_slot::<u8>(Plan::VT_SHUFFLE_REPLICAS, shuffle_replicas, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PlanBuilder<'a, 'b, A> {
@@ -28184,9 +29635,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanBuilder<'a, 'b, A> {
   pub fn finish(self) -> ::flatbuffers::WIPOffset<Plan<'a>> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Plan::VT_NAME,"name");
-    self.fbb_.required(o, Plan::VT_PROGRAM,"program");
-    self.fbb_.required(o, Plan::VT_ARGUMENTS,"arguments");
+    self.fbb_.required(o, Plan::VT_LAUNCH,"launch");
     self.fbb_.required(o, Plan::VT_STAGES,"stages");
+    self.fbb_.required(o, Plan::VT_CHANNELS,"channels");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -28195,35 +29646,41 @@ impl ::core::fmt::Debug for Plan<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("Plan");
       ds.field("name", &self.name());
-      ds.field("program", &self.program());
-      ds.field("arguments", &self.arguments());
+      ds.field("launch", &self.launch());
       ds.field("stages", &self.stages());
+      ds.field("channels", &self.channels());
       ds.field("destination", &self.destination());
-      ds.field("memory", &self.memory());
       ds.field("attempts", &self.attempts());
+      ds.field("speculates", &self.speculates());
+      ds.field("priority", &self.priority());
+      ds.field("shuffle_replicas", &self.shuffle_replicas());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct PlanT {
   pub name: alloc::string::String,
-  pub program: alloc::string::String,
-  pub arguments: alloc::vec::Vec<u8>,
+  pub launch: alloc::boxed::Box<LaunchT>,
   pub stages: alloc::vec::Vec<StageT>,
+  pub channels: alloc::vec::Vec<u32>,
   pub destination: Option<alloc::boxed::Box<DestinationT>>,
-  pub memory: u64,
   pub attempts: u8,
+  pub speculates: bool,
+  pub priority: u8,
+  pub shuffle_replicas: u8,
 }
 impl Default for PlanT {
   fn default() -> Self {
     Self {
       name: alloc::string::ToString::to_string(""),
-      program: alloc::string::ToString::to_string(""),
-      arguments: Default::default(),
+      launch: Default::default(),
       stages: Default::default(),
+      channels: Default::default(),
       destination: None,
-      memory: 0,
       attempts: 0,
+      speculates: false,
+      priority: 0,
+      shuffle_replicas: 0,
     }
   }
 }
@@ -28236,31 +29693,35 @@ impl PlanT {
       let x = &self.name;
       _fbb.create_string(x)
     });
-    let program = Some({
-      let x = &self.program;
-      _fbb.create_string(x)
-    });
-    let arguments = Some({
-      let x = &self.arguments;
-      _fbb.create_vector(x)
+    let launch = Some({
+      let x = &self.launch;
+      x.pack(_fbb)
     });
     let stages = Some({
       let x = &self.stages;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let channels = Some({
+      let x = &self.channels;
+      _fbb.create_vector(x)
+    });
     let destination = self.destination.as_ref().map(|x|{
       x.pack(_fbb)
     });
-    let memory = self.memory;
     let attempts = self.attempts;
+    let speculates = self.speculates;
+    let priority = self.priority;
+    let shuffle_replicas = self.shuffle_replicas;
     Plan::create(_fbb, &PlanArgs{
       name,
-      program,
-      arguments,
+      launch,
       stages,
+      channels,
       destination,
-      memory,
       attempts,
+      speculates,
+      priority,
+      shuffle_replicas,
     })
   }
 }
@@ -28269,6 +29730,7 @@ pub enum SubmitJobOffset {}
 
 /// Records a job under `lease`, which becomes its id, and pins its inputs' blocks.
 /// Those of other leases need `proofs`: the submitter's grants to read them, which are not logged.
+/// The lease of a job that `is_detached` no longer ends with its submitter's session.
 pub struct SubmitJob<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -28286,6 +29748,7 @@ impl<'a> SubmitJob<'a> {
   pub const VT_PLAN: ::flatbuffers::VOffsetT = 6;
   pub const VT_INPUTS: ::flatbuffers::VOffsetT = 8;
   pub const VT_PROOFS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_IS_DETACHED: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -28301,6 +29764,7 @@ impl<'a> SubmitJob<'a> {
     if let Some(x) = args.proofs { builder.add_proofs(x); }
     if let Some(x) = args.inputs { builder.add_inputs(x); }
     if let Some(x) = args.plan { builder.add_plan(x); }
+    builder.add_is_detached(args.is_detached);
     builder.finish()
   }
 
@@ -28317,11 +29781,13 @@ impl<'a> SubmitJob<'a> {
     let proofs = self.proofs().map(|x| {
       x.iter().map(|t| t.unpack()).collect()
     });
+    let is_detached = self.is_detached();
     SubmitJobT {
       lease,
       plan,
       inputs,
       proofs,
+      is_detached,
     }
   }
 
@@ -28353,6 +29819,13 @@ impl<'a> SubmitJob<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Grant>>>>(SubmitJob::VT_PROOFS, None)}
   }
+  #[inline]
+  pub fn is_detached(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(SubmitJob::VT_IS_DETACHED, Some(false)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for SubmitJob<'_> {
@@ -28365,6 +29838,7 @@ impl ::flatbuffers::Verifiable for SubmitJob<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<Plan>>("plan", Self::VT_PLAN, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, BlockName>>>("inputs", Self::VT_INPUTS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Grant>>>>("proofs", Self::VT_PROOFS, false)?
+     .visit_field::<bool>("is_detached", Self::VT_IS_DETACHED, false)?
      .finish();
     Ok(())
   }
@@ -28374,6 +29848,7 @@ pub struct SubmitJobArgs<'a> {
     pub plan: Option<::flatbuffers::WIPOffset<Plan<'a>>>,
     pub inputs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, BlockName>>>,
     pub proofs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Grant<'a>>>>>,
+    pub is_detached: bool,
 }
 impl<'a> Default for SubmitJobArgs<'a> {
   #[inline]
@@ -28383,6 +29858,7 @@ impl<'a> Default for SubmitJobArgs<'a> {
       plan: None, // required field
       inputs: None, // required field
       proofs: None,
+      is_detached: false,
     }
   }
 }
@@ -28409,6 +29885,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> SubmitJobBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(SubmitJob::VT_PROOFS, proofs);
   }
   #[inline]
+  pub fn add_is_detached(&mut self, is_detached: bool) {
+    self.fbb_.push_slot::<bool>(SubmitJob::VT_IS_DETACHED, is_detached, false);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> SubmitJobBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     SubmitJobBuilder {
@@ -28432,6 +29912,7 @@ impl ::core::fmt::Debug for SubmitJob<'_> {
       ds.field("plan", &self.plan());
       ds.field("inputs", &self.inputs());
       ds.field("proofs", &self.proofs());
+      ds.field("is_detached", &self.is_detached());
       ds.finish()
   }
 }
@@ -28441,6 +29922,7 @@ pub struct SubmitJobT {
   pub plan: alloc::boxed::Box<PlanT>,
   pub inputs: alloc::vec::Vec<BlockNameT>,
   pub proofs: Option<alloc::vec::Vec<GrantT>>,
+  pub is_detached: bool,
 }
 impl Default for SubmitJobT {
   fn default() -> Self {
@@ -28449,6 +29931,7 @@ impl Default for SubmitJobT {
       plan: Default::default(),
       inputs: Default::default(),
       proofs: None,
+      is_detached: false,
     }
   }
 }
@@ -28469,11 +29952,1099 @@ impl SubmitJobT {
     let proofs = self.proofs.as_ref().map(|x|{
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
     });
+    let is_detached = self.is_detached;
     SubmitJob::create(_fbb, &SubmitJobArgs{
       lease,
       plan,
       inputs,
       proofs,
+      is_detached,
+    })
+  }
+}
+pub enum TakeJobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Makes a node the job's coordinator, under a new lease, if `replaces` is still the last one's or there was none.
+pub struct TakeJob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for TakeJob<'a> {
+  type Inner = TakeJob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> TakeJob<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REPLACES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_NODE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 10;
+  pub const VT_SESSION: ::flatbuffers::VOffsetT = 12;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    TakeJob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args TakeJobArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<TakeJob<'bldr>> {
+    let mut builder = TakeJobBuilder::new(_fbb);
+    builder.add_session(args.session);
+    builder.add_node(args.node);
+    builder.add_replaces(args.replaces);
+    builder.add_job(args.job);
+    if let Some(x) = args.address { builder.add_address(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> TakeJobT {
+    let job = self.job();
+    let replaces = self.replaces();
+    let node = self.node();
+    let address = {
+      let x = self.address();
+      alloc::string::ToString::to_string(x)
+    };
+    let session = self.session();
+    TakeJobT {
+      job,
+      replaces,
+      node,
+      address,
+      session,
+    }
+  }
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TakeJob::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn replaces(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TakeJob::VT_REPLACES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn node(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TakeJob::VT_NODE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn address(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(TakeJob::VT_ADDRESS, None).unwrap()}
+  }
+  #[inline]
+  pub fn session(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(TakeJob::VT_SESSION, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for TakeJob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<u64>("replaces", Self::VT_REPLACES, false)?
+     .visit_field::<u64>("node", Self::VT_NODE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, true)?
+     .visit_field::<u64>("session", Self::VT_SESSION, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct TakeJobArgs<'a> {
+    pub job: u64,
+    pub replaces: u64,
+    pub node: u64,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub session: u64,
+}
+impl<'a> Default for TakeJobArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    TakeJobArgs {
+      job: 0,
+      replaces: 0,
+      node: 0,
+      address: None, // required field
+      session: 0,
+    }
+  }
+}
+
+pub struct TakeJobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TakeJobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(TakeJob::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_replaces(&mut self, replaces: u64) {
+    self.fbb_.push_slot::<u64>(TakeJob::VT_REPLACES, replaces, 0);
+  }
+  #[inline]
+  pub fn add_node(&mut self, node: u64) {
+    self.fbb_.push_slot::<u64>(TakeJob::VT_NODE, node, 0);
+  }
+  #[inline]
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TakeJob::VT_ADDRESS, address);
+  }
+  #[inline]
+  pub fn add_session(&mut self, session: u64) {
+    self.fbb_.push_slot::<u64>(TakeJob::VT_SESSION, session, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TakeJobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    TakeJobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<TakeJob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, TakeJob::VT_ADDRESS,"address");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for TakeJob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("TakeJob");
+      ds.field("job", &self.job());
+      ds.field("replaces", &self.replaces());
+      ds.field("node", &self.node());
+      ds.field("address", &self.address());
+      ds.field("session", &self.session());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct TakeJobT {
+  pub job: u64,
+  pub replaces: u64,
+  pub node: u64,
+  pub address: alloc::string::String,
+  pub session: u64,
+}
+impl Default for TakeJobT {
+  fn default() -> Self {
+    Self {
+      job: 0,
+      replaces: 0,
+      node: 0,
+      address: alloc::string::ToString::to_string(""),
+      session: 0,
+    }
+  }
+}
+impl TakeJobT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<TakeJob<'b>> {
+    let job = self.job;
+    let replaces = self.replaces;
+    let node = self.node;
+    let address = Some({
+      let x = &self.address;
+      _fbb.create_string(x)
+    });
+    let session = self.session;
+    TakeJob::create(_fbb, &TakeJobArgs{
+      job,
+      replaces,
+      node,
+      address,
+      session,
+    })
+  }
+}
+pub enum CounterOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct Counter<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Counter<'a> {
+  type Inner = Counter<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Counter<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_VALUE: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Counter { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CounterArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<Counter<'bldr>> {
+    let mut builder = CounterBuilder::new(_fbb);
+    builder.add_value(args.value);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CounterT {
+    let name = {
+      let x = self.name();
+      alloc::string::ToString::to_string(x)
+    };
+    let value = self.value();
+    CounterT {
+      name,
+      value,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(Counter::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn value(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Counter::VT_VALUE, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Counter<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<u64>("value", Self::VT_VALUE, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CounterArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub value: u64,
+}
+impl<'a> Default for CounterArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    CounterArgs {
+      name: None, // required field
+      value: 0,
+    }
+  }
+}
+
+pub struct CounterBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CounterBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Counter::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_value(&mut self, value: u64) {
+    self.fbb_.push_slot::<u64>(Counter::VT_VALUE, value, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CounterBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CounterBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Counter<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, Counter::VT_NAME,"name");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Counter<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Counter");
+      ds.field("name", &self.name());
+      ds.field("value", &self.value());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CounterT {
+  pub name: alloc::string::String,
+  pub value: u64,
+}
+impl Default for CounterT {
+  fn default() -> Self {
+    Self {
+      name: alloc::string::ToString::to_string(""),
+      value: 0,
+    }
+  }
+}
+impl CounterT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Counter<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let value = self.value;
+    Counter::create(_fbb, &CounterArgs{
+      name,
+      value,
+    })
+  }
+}
+pub enum StageProgressOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// The usage and the counters are those of the attempts that won.
+pub struct StageProgress<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for StageProgress<'a> {
+  type Inner = StageProgress<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> StageProgress<'a> {
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_TASKS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_TASKS_DONE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_TASKS_LOCAL: ::flatbuffers::VOffsetT = 10;
+  pub const VT_TASKS_IN_RACK: ::flatbuffers::VOffsetT = 12;
+  pub const VT_TASKS_REMOTE: ::flatbuffers::VOffsetT = 14;
+  pub const VT_BYTES: ::flatbuffers::VOffsetT = 16;
+  pub const VT_BYTES_DONE: ::flatbuffers::VOffsetT = 18;
+  pub const VT_USAGE: ::flatbuffers::VOffsetT = 20;
+  pub const VT_COUNTERS: ::flatbuffers::VOffsetT = 22;
+  pub const VT_ELAPSED_MICROS: ::flatbuffers::VOffsetT = 24;
+  pub const VT_RUNS: ::flatbuffers::VOffsetT = 26;
+  pub const VT_FAILED_ATTEMPTS: ::flatbuffers::VOffsetT = 28;
+  pub const VT_SPECULATIVE_ATTEMPTS: ::flatbuffers::VOffsetT = 30;
+  pub const VT_RERUN_TASKS: ::flatbuffers::VOffsetT = 32;
+  pub const VT_IS_DONE: ::flatbuffers::VOffsetT = 34;
+  pub const VT_GENERATIONS: ::flatbuffers::VOffsetT = 36;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    StageProgress { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args StageProgressArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<StageProgress<'bldr>> {
+    let mut builder = StageProgressBuilder::new(_fbb);
+    builder.add_elapsed_micros(args.elapsed_micros);
+    builder.add_bytes_done(args.bytes_done);
+    builder.add_bytes(args.bytes);
+    if let Some(x) = args.generations { builder.add_generations(x); }
+    builder.add_rerun_tasks(args.rerun_tasks);
+    builder.add_speculative_attempts(args.speculative_attempts);
+    builder.add_failed_attempts(args.failed_attempts);
+    builder.add_runs(args.runs);
+    if let Some(x) = args.counters { builder.add_counters(x); }
+    if let Some(x) = args.usage { builder.add_usage(x); }
+    builder.add_tasks_remote(args.tasks_remote);
+    builder.add_tasks_in_rack(args.tasks_in_rack);
+    builder.add_tasks_local(args.tasks_local);
+    builder.add_tasks_done(args.tasks_done);
+    builder.add_tasks(args.tasks);
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_is_done(args.is_done);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> StageProgressT {
+    let name = {
+      let x = self.name();
+      alloc::string::ToString::to_string(x)
+    };
+    let tasks = self.tasks();
+    let tasks_done = self.tasks_done();
+    let tasks_local = self.tasks_local();
+    let tasks_in_rack = self.tasks_in_rack();
+    let tasks_remote = self.tasks_remote();
+    let bytes = self.bytes();
+    let bytes_done = self.bytes_done();
+    let usage = {
+      let x = self.usage();
+      x.unpack()
+    };
+    let counters = {
+      let x = self.counters();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let elapsed_micros = self.elapsed_micros();
+    let runs = self.runs();
+    let failed_attempts = self.failed_attempts();
+    let speculative_attempts = self.speculative_attempts();
+    let rerun_tasks = self.rerun_tasks();
+    let is_done = self.is_done();
+    let generations = {
+      let x = self.generations();
+      x.into_iter().collect()
+    };
+    StageProgressT {
+      name,
+      tasks,
+      tasks_done,
+      tasks_local,
+      tasks_in_rack,
+      tasks_remote,
+      bytes,
+      bytes_done,
+      usage,
+      counters,
+      elapsed_micros,
+      runs,
+      failed_attempts,
+      speculative_attempts,
+      rerun_tasks,
+      is_done,
+      generations,
+    }
+  }
+
+  #[inline]
+  pub fn name(&self) -> &'a str {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StageProgress::VT_NAME, None).unwrap()}
+  }
+  #[inline]
+  pub fn tasks(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StageProgress::VT_TASKS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn tasks_done(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StageProgress::VT_TASKS_DONE, Some(0)).unwrap()}
+  }
+  /// Of those that are done: how many ran on a node that holds their data, in its rack, and in another.
+  #[inline]
+  pub fn tasks_local(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StageProgress::VT_TASKS_LOCAL, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn tasks_in_rack(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StageProgress::VT_TASKS_IN_RACK, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn tasks_remote(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StageProgress::VT_TASKS_REMOTE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StageProgress::VT_BYTES, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn bytes_done(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StageProgress::VT_BYTES_DONE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn usage(&self) -> &'a TaskUsage {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<TaskUsage>(StageProgress::VT_USAGE, None).unwrap()}
+  }
+  #[inline]
+  pub fn counters(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Counter<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Counter>>>>(StageProgress::VT_COUNTERS, None).unwrap()}
+  }
+  #[inline]
+  pub fn elapsed_micros(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(StageProgress::VT_ELAPSED_MICROS, Some(0)).unwrap()}
+  }
+  /// How often the whole stage was started.
+  #[inline]
+  pub fn runs(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StageProgress::VT_RUNS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn failed_attempts(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StageProgress::VT_FAILED_ATTEMPTS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn speculative_attempts(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StageProgress::VT_SPECULATIVE_ATTEMPTS, Some(0)).unwrap()}
+  }
+  /// Tasks that ran again because their output was lost.
+  #[inline]
+  pub fn rerun_tasks(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(StageProgress::VT_RERUN_TASKS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn is_done(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(StageProgress::VT_IS_DONE, Some(false)).unwrap()}
+  }
+  /// Of the channels that it wrote.
+  #[inline]
+  pub fn generations(&self) -> ::flatbuffers::Vector<'a, u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u32>>>(StageProgress::VT_GENERATIONS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for StageProgress<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<u32>("tasks", Self::VT_TASKS, false)?
+     .visit_field::<u32>("tasks_done", Self::VT_TASKS_DONE, false)?
+     .visit_field::<u32>("tasks_local", Self::VT_TASKS_LOCAL, false)?
+     .visit_field::<u32>("tasks_in_rack", Self::VT_TASKS_IN_RACK, false)?
+     .visit_field::<u32>("tasks_remote", Self::VT_TASKS_REMOTE, false)?
+     .visit_field::<u64>("bytes", Self::VT_BYTES, false)?
+     .visit_field::<u64>("bytes_done", Self::VT_BYTES_DONE, false)?
+     .visit_field::<TaskUsage>("usage", Self::VT_USAGE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Counter>>>>("counters", Self::VT_COUNTERS, true)?
+     .visit_field::<u64>("elapsed_micros", Self::VT_ELAPSED_MICROS, false)?
+     .visit_field::<u32>("runs", Self::VT_RUNS, false)?
+     .visit_field::<u32>("failed_attempts", Self::VT_FAILED_ATTEMPTS, false)?
+     .visit_field::<u32>("speculative_attempts", Self::VT_SPECULATIVE_ATTEMPTS, false)?
+     .visit_field::<u32>("rerun_tasks", Self::VT_RERUN_TASKS, false)?
+     .visit_field::<bool>("is_done", Self::VT_IS_DONE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("generations", Self::VT_GENERATIONS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct StageProgressArgs<'a> {
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub tasks: u32,
+    pub tasks_done: u32,
+    pub tasks_local: u32,
+    pub tasks_in_rack: u32,
+    pub tasks_remote: u32,
+    pub bytes: u64,
+    pub bytes_done: u64,
+    pub usage: Option<&'a TaskUsage>,
+    pub counters: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Counter<'a>>>>>,
+    pub elapsed_micros: u64,
+    pub runs: u32,
+    pub failed_attempts: u32,
+    pub speculative_attempts: u32,
+    pub rerun_tasks: u32,
+    pub is_done: bool,
+    pub generations: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
+}
+impl<'a> Default for StageProgressArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    StageProgressArgs {
+      name: None, // required field
+      tasks: 0,
+      tasks_done: 0,
+      tasks_local: 0,
+      tasks_in_rack: 0,
+      tasks_remote: 0,
+      bytes: 0,
+      bytes_done: 0,
+      usage: None, // required field
+      counters: None, // required field
+      elapsed_micros: 0,
+      runs: 0,
+      failed_attempts: 0,
+      speculative_attempts: 0,
+      rerun_tasks: 0,
+      is_done: false,
+      generations: None, // required field
+    }
+  }
+}
+
+pub struct StageProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StageProgressBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StageProgress::VT_NAME, name);
+  }
+  #[inline]
+  pub fn add_tasks(&mut self, tasks: u32) {
+    self.fbb_.push_slot::<u32>(StageProgress::VT_TASKS, tasks, 0);
+  }
+  #[inline]
+  pub fn add_tasks_done(&mut self, tasks_done: u32) {
+    self.fbb_.push_slot::<u32>(StageProgress::VT_TASKS_DONE, tasks_done, 0);
+  }
+  #[inline]
+  pub fn add_tasks_local(&mut self, tasks_local: u32) {
+    self.fbb_.push_slot::<u32>(StageProgress::VT_TASKS_LOCAL, tasks_local, 0);
+  }
+  #[inline]
+  pub fn add_tasks_in_rack(&mut self, tasks_in_rack: u32) {
+    self.fbb_.push_slot::<u32>(StageProgress::VT_TASKS_IN_RACK, tasks_in_rack, 0);
+  }
+  #[inline]
+  pub fn add_tasks_remote(&mut self, tasks_remote: u32) {
+    self.fbb_.push_slot::<u32>(StageProgress::VT_TASKS_REMOTE, tasks_remote, 0);
+  }
+  #[inline]
+  pub fn add_bytes(&mut self, bytes: u64) {
+    self.fbb_.push_slot::<u64>(StageProgress::VT_BYTES, bytes, 0);
+  }
+  #[inline]
+  pub fn add_bytes_done(&mut self, bytes_done: u64) {
+    self.fbb_.push_slot::<u64>(StageProgress::VT_BYTES_DONE, bytes_done, 0);
+  }
+  #[inline]
+  pub fn add_usage(&mut self, usage: &TaskUsage) {
+    self.fbb_.push_slot_always::<&TaskUsage>(StageProgress::VT_USAGE, usage);
+  }
+  #[inline]
+  pub fn add_counters(&mut self, counters: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Counter<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StageProgress::VT_COUNTERS, counters);
+  }
+  #[inline]
+  pub fn add_elapsed_micros(&mut self, elapsed_micros: u64) {
+    self.fbb_.push_slot::<u64>(StageProgress::VT_ELAPSED_MICROS, elapsed_micros, 0);
+  }
+  #[inline]
+  pub fn add_runs(&mut self, runs: u32) {
+    self.fbb_.push_slot::<u32>(StageProgress::VT_RUNS, runs, 0);
+  }
+  #[inline]
+  pub fn add_failed_attempts(&mut self, failed_attempts: u32) {
+    self.fbb_.push_slot::<u32>(StageProgress::VT_FAILED_ATTEMPTS, failed_attempts, 0);
+  }
+  #[inline]
+  pub fn add_speculative_attempts(&mut self, speculative_attempts: u32) {
+    self.fbb_.push_slot::<u32>(StageProgress::VT_SPECULATIVE_ATTEMPTS, speculative_attempts, 0);
+  }
+  #[inline]
+  pub fn add_rerun_tasks(&mut self, rerun_tasks: u32) {
+    self.fbb_.push_slot::<u32>(StageProgress::VT_RERUN_TASKS, rerun_tasks, 0);
+  }
+  #[inline]
+  pub fn add_is_done(&mut self, is_done: bool) {
+    self.fbb_.push_slot::<bool>(StageProgress::VT_IS_DONE, is_done, false);
+  }
+  #[inline]
+  pub fn add_generations(&mut self, generations: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u32>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StageProgress::VT_GENERATIONS, generations);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StageProgressBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    StageProgressBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<StageProgress<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, StageProgress::VT_NAME,"name");
+    self.fbb_.required(o, StageProgress::VT_USAGE,"usage");
+    self.fbb_.required(o, StageProgress::VT_COUNTERS,"counters");
+    self.fbb_.required(o, StageProgress::VT_GENERATIONS,"generations");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for StageProgress<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("StageProgress");
+      ds.field("name", &self.name());
+      ds.field("tasks", &self.tasks());
+      ds.field("tasks_done", &self.tasks_done());
+      ds.field("tasks_local", &self.tasks_local());
+      ds.field("tasks_in_rack", &self.tasks_in_rack());
+      ds.field("tasks_remote", &self.tasks_remote());
+      ds.field("bytes", &self.bytes());
+      ds.field("bytes_done", &self.bytes_done());
+      ds.field("usage", &self.usage());
+      ds.field("counters", &self.counters());
+      ds.field("elapsed_micros", &self.elapsed_micros());
+      ds.field("runs", &self.runs());
+      ds.field("failed_attempts", &self.failed_attempts());
+      ds.field("speculative_attempts", &self.speculative_attempts());
+      ds.field("rerun_tasks", &self.rerun_tasks());
+      ds.field("is_done", &self.is_done());
+      ds.field("generations", &self.generations());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct StageProgressT {
+  pub name: alloc::string::String,
+  pub tasks: u32,
+  pub tasks_done: u32,
+  pub tasks_local: u32,
+  pub tasks_in_rack: u32,
+  pub tasks_remote: u32,
+  pub bytes: u64,
+  pub bytes_done: u64,
+  pub usage: TaskUsageT,
+  pub counters: alloc::vec::Vec<CounterT>,
+  pub elapsed_micros: u64,
+  pub runs: u32,
+  pub failed_attempts: u32,
+  pub speculative_attempts: u32,
+  pub rerun_tasks: u32,
+  pub is_done: bool,
+  pub generations: alloc::vec::Vec<u32>,
+}
+impl Default for StageProgressT {
+  fn default() -> Self {
+    Self {
+      name: alloc::string::ToString::to_string(""),
+      tasks: 0,
+      tasks_done: 0,
+      tasks_local: 0,
+      tasks_in_rack: 0,
+      tasks_remote: 0,
+      bytes: 0,
+      bytes_done: 0,
+      usage: Default::default(),
+      counters: Default::default(),
+      elapsed_micros: 0,
+      runs: 0,
+      failed_attempts: 0,
+      speculative_attempts: 0,
+      rerun_tasks: 0,
+      is_done: false,
+      generations: Default::default(),
+    }
+  }
+}
+impl StageProgressT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<StageProgress<'b>> {
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let tasks = self.tasks;
+    let tasks_done = self.tasks_done;
+    let tasks_local = self.tasks_local;
+    let tasks_in_rack = self.tasks_in_rack;
+    let tasks_remote = self.tasks_remote;
+    let bytes = self.bytes;
+    let bytes_done = self.bytes_done;
+    let usage_tmp = Some(self.usage.pack());
+    let usage = usage_tmp.as_ref();
+    let counters = Some({
+      let x = &self.counters;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let elapsed_micros = self.elapsed_micros;
+    let runs = self.runs;
+    let failed_attempts = self.failed_attempts;
+    let speculative_attempts = self.speculative_attempts;
+    let rerun_tasks = self.rerun_tasks;
+    let is_done = self.is_done;
+    let generations = Some({
+      let x = &self.generations;
+      _fbb.create_vector(x)
+    });
+    StageProgress::create(_fbb, &StageProgressArgs{
+      name,
+      tasks,
+      tasks_done,
+      tasks_local,
+      tasks_in_rack,
+      tasks_remote,
+      bytes,
+      bytes_done,
+      usage,
+      counters,
+      elapsed_micros,
+      runs,
+      failed_attempts,
+      speculative_attempts,
+      rerun_tasks,
+      is_done,
+      generations,
+    })
+  }
+}
+pub enum RecordJobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// What a later coordinator may go on from. `log` is the end of the tasks' standard error and of the coordinator's notes.
+pub struct RecordJob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for RecordJob<'a> {
+  type Inner = RecordJob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> RecordJob<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STAGES: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LOG: ::flatbuffers::VOffsetT = 8;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    RecordJob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args RecordJobArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<RecordJob<'bldr>> {
+    let mut builder = RecordJobBuilder::new(_fbb);
+    builder.add_job(args.job);
+    if let Some(x) = args.log { builder.add_log(x); }
+    if let Some(x) = args.stages { builder.add_stages(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> RecordJobT {
+    let job = self.job();
+    let stages = {
+      let x = self.stages();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let log = {
+      let x = self.log();
+      x.bytes().to_vec()
+    };
+    RecordJobT {
+      job,
+      stages,
+      log,
+    }
+  }
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(RecordJob::VT_JOB, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn stages(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<StageProgress<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<StageProgress>>>>(RecordJob::VT_STAGES, None).unwrap()}
+  }
+  #[inline]
+  pub fn log(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(RecordJob::VT_LOG, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for RecordJob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<StageProgress>>>>("stages", Self::VT_STAGES, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("log", Self::VT_LOG, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct RecordJobArgs<'a> {
+    pub job: u64,
+    pub stages: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<StageProgress<'a>>>>>,
+    pub log: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+}
+impl<'a> Default for RecordJobArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    RecordJobArgs {
+      job: 0,
+      stages: None, // required field
+      log: None, // required field
+    }
+  }
+}
+
+pub struct RecordJobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RecordJobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(RecordJob::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn add_stages(&mut self, stages: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<StageProgress<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RecordJob::VT_STAGES, stages);
+  }
+  #[inline]
+  pub fn add_log(&mut self, log: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RecordJob::VT_LOG, log);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RecordJobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    RecordJobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<RecordJob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RecordJob::VT_STAGES,"stages");
+    self.fbb_.required(o, RecordJob::VT_LOG,"log");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for RecordJob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("RecordJob");
+      ds.field("job", &self.job());
+      ds.field("stages", &self.stages());
+      ds.field("log", &self.log());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct RecordJobT {
+  pub job: u64,
+  pub stages: alloc::vec::Vec<StageProgressT>,
+  pub log: alloc::vec::Vec<u8>,
+}
+impl Default for RecordJobT {
+  fn default() -> Self {
+    Self {
+      job: 0,
+      stages: Default::default(),
+      log: Default::default(),
+    }
+  }
+}
+impl RecordJobT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<RecordJob<'b>> {
+    let job = self.job;
+    let stages = Some({
+      let x = &self.stages;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let log = Some({
+      let x = &self.log;
+      _fbb.create_vector(x)
+    });
+    RecordJob::create(_fbb, &RecordJobArgs{
+      job,
+      stages,
+      log,
     })
   }
 }
@@ -28494,7 +31065,7 @@ impl<'a> ::flatbuffers::Follow<'a> for FinishJob<'a> {
 }
 
 impl<'a> FinishJob<'a> {
-  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REPORT: ::flatbuffers::VOffsetT = 4;
   pub const VT_OUTPUT: ::flatbuffers::VOffsetT = 6;
   pub const VT_FAILURE: ::flatbuffers::VOffsetT = 8;
 
@@ -28508,14 +31079,17 @@ impl<'a> FinishJob<'a> {
     args: &'args FinishJobArgs<'args>
   ) -> ::flatbuffers::WIPOffset<FinishJob<'bldr>> {
     let mut builder = FinishJobBuilder::new(_fbb);
-    builder.add_job(args.job);
     if let Some(x) = args.failure { builder.add_failure(x); }
     if let Some(x) = args.output { builder.add_output(x); }
+    if let Some(x) = args.report { builder.add_report(x); }
     builder.finish()
   }
 
   pub fn unpack(&self) -> FinishJobT {
-    let job = self.job();
+    let report = {
+      let x = self.report();
+      alloc::boxed::Box::new(x.unpack())
+    };
     let output = {
       let x = self.output();
       x.iter().map(|t| t.unpack()).collect()
@@ -28524,18 +31098,18 @@ impl<'a> FinishJob<'a> {
       alloc::boxed::Box::new(x.unpack())
     });
     FinishJobT {
-      job,
+      report,
       output,
       failure,
     }
   }
 
   #[inline]
-  pub fn job(&self) -> u64 {
+  pub fn report(&self) -> RecordJob<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(FinishJob::VT_JOB, Some(0)).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<RecordJob>>(FinishJob::VT_REPORT, None).unwrap()}
   }
   #[inline]
   pub fn output(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Part<'a>>> {
@@ -28559,7 +31133,7 @@ impl ::flatbuffers::Verifiable for FinishJob<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<RecordJob>>("report", Self::VT_REPORT, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Part>>>>("output", Self::VT_OUTPUT, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Failure>>("failure", Self::VT_FAILURE, false)?
      .finish();
@@ -28567,7 +31141,7 @@ impl ::flatbuffers::Verifiable for FinishJob<'_> {
   }
 }
 pub struct FinishJobArgs<'a> {
-    pub job: u64,
+    pub report: Option<::flatbuffers::WIPOffset<RecordJob<'a>>>,
     pub output: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Part<'a>>>>>,
     pub failure: Option<::flatbuffers::WIPOffset<Failure<'a>>>,
 }
@@ -28575,7 +31149,7 @@ impl<'a> Default for FinishJobArgs<'a> {
   #[inline]
   fn default() -> Self {
     FinishJobArgs {
-      job: 0,
+      report: None, // required field
       output: None, // required field
       failure: None,
     }
@@ -28588,8 +31162,8 @@ pub struct FinishJobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinishJobBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_job(&mut self, job: u64) {
-    self.fbb_.push_slot::<u64>(FinishJob::VT_JOB, job, 0);
+  pub fn add_report(&mut self, report: ::flatbuffers::WIPOffset<RecordJob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<RecordJob>>(FinishJob::VT_REPORT, report);
   }
   #[inline]
   pub fn add_output(&mut self, output: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Part<'b >>>>) {
@@ -28610,6 +31184,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinishJobBuilder<'a, 'b, A> {
   #[inline]
   pub fn finish(self) -> ::flatbuffers::WIPOffset<FinishJob<'a>> {
     let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, FinishJob::VT_REPORT,"report");
     self.fbb_.required(o, FinishJob::VT_OUTPUT,"output");
     ::flatbuffers::WIPOffset::new(o.value())
   }
@@ -28618,7 +31193,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinishJobBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for FinishJob<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("FinishJob");
-      ds.field("job", &self.job());
+      ds.field("report", &self.report());
       ds.field("output", &self.output());
       ds.field("failure", &self.failure());
       ds.finish()
@@ -28626,14 +31201,14 @@ impl ::core::fmt::Debug for FinishJob<'_> {
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct FinishJobT {
-  pub job: u64,
+  pub report: alloc::boxed::Box<RecordJobT>,
   pub output: alloc::vec::Vec<PartT>,
   pub failure: Option<alloc::boxed::Box<FailureT>>,
 }
 impl Default for FinishJobT {
   fn default() -> Self {
     Self {
-      job: 0,
+      report: Default::default(),
       output: Default::default(),
       failure: None,
     }
@@ -28644,7 +31219,10 @@ impl FinishJobT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<FinishJob<'b>> {
-    let job = self.job;
+    let report = Some({
+      let x = &self.report;
+      x.pack(_fbb)
+    });
     let output = Some({
       let x = &self.output;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
@@ -28653,9 +31231,133 @@ impl FinishJobT {
       x.pack(_fbb)
     });
     FinishJob::create(_fbb, &FinishJobArgs{
-      job,
+      report,
       output,
       failure,
+    })
+  }
+}
+pub enum CancelJobOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct CancelJob<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for CancelJob<'a> {
+  type Inner = CancelJob<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> CancelJob<'a> {
+  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    CancelJob { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args CancelJobArgs
+  ) -> ::flatbuffers::WIPOffset<CancelJob<'bldr>> {
+    let mut builder = CancelJobBuilder::new(_fbb);
+    builder.add_job(args.job);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> CancelJobT {
+    let job = self.job();
+    CancelJobT {
+      job,
+    }
+  }
+
+  #[inline]
+  pub fn job(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(CancelJob::VT_JOB, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for CancelJob<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct CancelJobArgs {
+    pub job: u64,
+}
+impl<'a> Default for CancelJobArgs {
+  #[inline]
+  fn default() -> Self {
+    CancelJobArgs {
+      job: 0,
+    }
+  }
+}
+
+pub struct CancelJobBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> CancelJobBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_job(&mut self, job: u64) {
+    self.fbb_.push_slot::<u64>(CancelJob::VT_JOB, job, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> CancelJobBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    CancelJobBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<CancelJob<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for CancelJob<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("CancelJob");
+      ds.field("job", &self.job());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct CancelJobT {
+  pub job: u64,
+}
+impl Default for CancelJobT {
+  fn default() -> Self {
+    Self {
+      job: 0,
+    }
+  }
+}
+impl CancelJobT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<CancelJob<'b>> {
+    let job = self.job;
+    CancelJob::create(_fbb, &CancelJobArgs{
+      job,
     })
   }
 }
@@ -28799,9 +31501,20 @@ impl<'a> ::flatbuffers::Follow<'a> for JobRecord<'a> {
 }
 
 impl<'a> JobRecord<'a> {
-  pub const VT_PLAN: ::flatbuffers::VOffsetT = 4;
-  pub const VT_FINISHED: ::flatbuffers::VOffsetT = 6;
-  pub const VT_FAILURE: ::flatbuffers::VOffsetT = 8;
+  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
+  pub const VT_STATE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_SUBMITTER: ::flatbuffers::VOffsetT = 8;
+  pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_SUBMITTED_UNIX_MS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_ENDED_UNIX_MS: ::flatbuffers::VOffsetT = 14;
+  pub const VT_COORDINATOR: ::flatbuffers::VOffsetT = 16;
+  pub const VT_COORDINATOR_LEASE: ::flatbuffers::VOffsetT = 18;
+  pub const VT_COORDINATORS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_REPORT: ::flatbuffers::VOffsetT = 22;
+  pub const VT_FAILURE: ::flatbuffers::VOffsetT = 24;
+  pub const VT_OUTPUT_BYTES: ::flatbuffers::VOffsetT = 26;
+  pub const VT_OUTPUT: ::flatbuffers::VOffsetT = 28;
+  pub const VT_PLAN: ::flatbuffers::VOffsetT = 30;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -28813,40 +31526,143 @@ impl<'a> JobRecord<'a> {
     args: &'args JobRecordArgs<'args>
   ) -> ::flatbuffers::WIPOffset<JobRecord<'bldr>> {
     let mut builder = JobRecordBuilder::new(_fbb);
-    if let Some(x) = args.failure { builder.add_failure(x); }
+    builder.add_output_bytes(args.output_bytes);
+    builder.add_coordinator_lease(args.coordinator_lease);
+    builder.add_ended_unix_ms(args.ended_unix_ms);
+    builder.add_submitted_unix_ms(args.submitted_unix_ms);
     if let Some(x) = args.plan { builder.add_plan(x); }
-    builder.add_finished(args.finished);
+    if let Some(x) = args.output { builder.add_output(x); }
+    if let Some(x) = args.failure { builder.add_failure(x); }
+    if let Some(x) = args.report { builder.add_report(x); }
+    builder.add_coordinators(args.coordinators);
+    if let Some(x) = args.coordinator { builder.add_coordinator(x); }
+    if let Some(x) = args.submitter { builder.add_submitter(x); }
+    if let Some(x) = args.name { builder.add_name(x); }
+    builder.add_priority(args.priority);
+    builder.add_state(args.state);
     builder.finish()
   }
 
   pub fn unpack(&self) -> JobRecordT {
-    let plan = self.plan().map(|x| {
-      alloc::boxed::Box::new(x.unpack())
+    let name = {
+      let x = self.name();
+      alloc::string::ToString::to_string(x)
+    };
+    let state = self.state();
+    let submitter = self.submitter().map(|x| {
+      alloc::string::ToString::to_string(x)
     });
-    let finished = self.finished();
+    let priority = self.priority();
+    let submitted_unix_ms = self.submitted_unix_ms();
+    let ended_unix_ms = self.ended_unix_ms();
+    let coordinator = self.coordinator().map(|x| {
+      alloc::string::ToString::to_string(x)
+    });
+    let coordinator_lease = self.coordinator_lease();
+    let coordinators = self.coordinators();
+    let report = {
+      let x = self.report();
+      alloc::boxed::Box::new(x.unpack())
+    };
     let failure = self.failure().map(|x| {
       alloc::boxed::Box::new(x.unpack())
     });
+    let output_bytes = self.output_bytes();
+    let output = {
+      let x = self.output();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let plan = self.plan().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
     JobRecordT {
-      plan,
-      finished,
+      name,
+      state,
+      submitter,
+      priority,
+      submitted_unix_ms,
+      ended_unix_ms,
+      coordinator,
+      coordinator_lease,
+      coordinators,
+      report,
       failure,
+      output_bytes,
+      output,
+      plan,
     }
   }
 
   #[inline]
-  pub fn plan(&self) -> Option<Plan<'a>> {
+  pub fn name(&self) -> &'a str {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Plan>>(JobRecord::VT_PLAN, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobRecord::VT_NAME, None).unwrap()}
   }
   #[inline]
-  pub fn finished(&self) -> bool {
+  pub fn state(&self) -> JobState {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(JobRecord::VT_FINISHED, Some(false)).unwrap()}
+    unsafe { self._tab.get::<JobState>(JobRecord::VT_STATE, Some(JobState::Running)).unwrap()}
+  }
+  #[inline]
+  pub fn submitter(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobRecord::VT_SUBMITTER, None)}
+  }
+  #[inline]
+  pub fn priority(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(JobRecord::VT_PRIORITY, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn submitted_unix_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobRecord::VT_SUBMITTED_UNIX_MS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn ended_unix_ms(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobRecord::VT_ENDED_UNIX_MS, Some(0)).unwrap()}
+  }
+  /// The latest one's address and lease, and how many it has had.
+  #[inline]
+  pub fn coordinator(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(JobRecord::VT_COORDINATOR, None)}
+  }
+  #[inline]
+  pub fn coordinator_lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobRecord::VT_COORDINATOR_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn coordinators(&self) -> u32 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(JobRecord::VT_COORDINATORS, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn report(&self) -> RecordJob<'a> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<RecordJob>>(JobRecord::VT_REPORT, None).unwrap()}
   }
   #[inline]
   pub fn failure(&self) -> Option<Failure<'a>> {
@@ -28854,6 +31670,29 @@ impl<'a> JobRecord<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Failure>>(JobRecord::VT_FAILURE, None)}
+  }
+  #[inline]
+  pub fn output_bytes(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(JobRecord::VT_OUTPUT_BYTES, Some(0)).unwrap()}
+  }
+  /// Only while its submitter has yet to download them.
+  #[inline]
+  pub fn output(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Part<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Part>>>>(JobRecord::VT_OUTPUT, None).unwrap()}
+  }
+  /// Only for a new coordinator.
+  #[inline]
+  pub fn plan(&self) -> Option<Plan<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Plan>>(JobRecord::VT_PLAN, None)}
   }
 }
 
@@ -28863,25 +31702,58 @@ impl ::flatbuffers::Verifiable for JobRecord<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<Plan>>("plan", Self::VT_PLAN, false)?
-     .visit_field::<bool>("finished", Self::VT_FINISHED, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
+     .visit_field::<JobState>("state", Self::VT_STATE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("submitter", Self::VT_SUBMITTER, false)?
+     .visit_field::<u8>("priority", Self::VT_PRIORITY, false)?
+     .visit_field::<u64>("submitted_unix_ms", Self::VT_SUBMITTED_UNIX_MS, false)?
+     .visit_field::<u64>("ended_unix_ms", Self::VT_ENDED_UNIX_MS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("coordinator", Self::VT_COORDINATOR, false)?
+     .visit_field::<u64>("coordinator_lease", Self::VT_COORDINATOR_LEASE, false)?
+     .visit_field::<u32>("coordinators", Self::VT_COORDINATORS, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<RecordJob>>("report", Self::VT_REPORT, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Failure>>("failure", Self::VT_FAILURE, false)?
+     .visit_field::<u64>("output_bytes", Self::VT_OUTPUT_BYTES, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Part>>>>("output", Self::VT_OUTPUT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Plan>>("plan", Self::VT_PLAN, false)?
      .finish();
     Ok(())
   }
 }
 pub struct JobRecordArgs<'a> {
-    pub plan: Option<::flatbuffers::WIPOffset<Plan<'a>>>,
-    pub finished: bool,
+    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub state: JobState,
+    pub submitter: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub priority: u8,
+    pub submitted_unix_ms: u64,
+    pub ended_unix_ms: u64,
+    pub coordinator: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub coordinator_lease: u64,
+    pub coordinators: u32,
+    pub report: Option<::flatbuffers::WIPOffset<RecordJob<'a>>>,
     pub failure: Option<::flatbuffers::WIPOffset<Failure<'a>>>,
+    pub output_bytes: u64,
+    pub output: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Part<'a>>>>>,
+    pub plan: Option<::flatbuffers::WIPOffset<Plan<'a>>>,
 }
 impl<'a> Default for JobRecordArgs<'a> {
   #[inline]
   fn default() -> Self {
     JobRecordArgs {
-      plan: None,
-      finished: false,
+      name: None, // required field
+      state: JobState::Running,
+      submitter: None,
+      priority: 0,
+      submitted_unix_ms: 0,
+      ended_unix_ms: 0,
+      coordinator: None,
+      coordinator_lease: 0,
+      coordinators: 0,
+      report: None, // required field
       failure: None,
+      output_bytes: 0,
+      output: None, // required field
+      plan: None,
     }
   }
 }
@@ -28892,16 +31764,60 @@ pub struct JobRecordBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobRecordBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_plan(&mut self, plan: ::flatbuffers::WIPOffset<Plan<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Plan>>(JobRecord::VT_PLAN, plan);
+  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobRecord::VT_NAME, name);
   }
   #[inline]
-  pub fn add_finished(&mut self, finished: bool) {
-    self.fbb_.push_slot::<bool>(JobRecord::VT_FINISHED, finished, false);
+  pub fn add_state(&mut self, state: JobState) {
+    self.fbb_.push_slot::<JobState>(JobRecord::VT_STATE, state, JobState::Running);
+  }
+  #[inline]
+  pub fn add_submitter(&mut self, submitter: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobRecord::VT_SUBMITTER, submitter);
+  }
+  #[inline]
+  pub fn add_priority(&mut self, priority: u8) {
+    self.fbb_.push_slot::<u8>(JobRecord::VT_PRIORITY, priority, 0);
+  }
+  #[inline]
+  pub fn add_submitted_unix_ms(&mut self, submitted_unix_ms: u64) {
+    self.fbb_.push_slot::<u64>(JobRecord::VT_SUBMITTED_UNIX_MS, submitted_unix_ms, 0);
+  }
+  #[inline]
+  pub fn add_ended_unix_ms(&mut self, ended_unix_ms: u64) {
+    self.fbb_.push_slot::<u64>(JobRecord::VT_ENDED_UNIX_MS, ended_unix_ms, 0);
+  }
+  #[inline]
+  pub fn add_coordinator(&mut self, coordinator: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobRecord::VT_COORDINATOR, coordinator);
+  }
+  #[inline]
+  pub fn add_coordinator_lease(&mut self, coordinator_lease: u64) {
+    self.fbb_.push_slot::<u64>(JobRecord::VT_COORDINATOR_LEASE, coordinator_lease, 0);
+  }
+  #[inline]
+  pub fn add_coordinators(&mut self, coordinators: u32) {
+    self.fbb_.push_slot::<u32>(JobRecord::VT_COORDINATORS, coordinators, 0);
+  }
+  #[inline]
+  pub fn add_report(&mut self, report: ::flatbuffers::WIPOffset<RecordJob<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<RecordJob>>(JobRecord::VT_REPORT, report);
   }
   #[inline]
   pub fn add_failure(&mut self, failure: ::flatbuffers::WIPOffset<Failure<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Failure>>(JobRecord::VT_FAILURE, failure);
+  }
+  #[inline]
+  pub fn add_output_bytes(&mut self, output_bytes: u64) {
+    self.fbb_.push_slot::<u64>(JobRecord::VT_OUTPUT_BYTES, output_bytes, 0);
+  }
+  #[inline]
+  pub fn add_output(&mut self, output: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Part<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobRecord::VT_OUTPUT, output);
+  }
+  #[inline]
+  pub fn add_plan(&mut self, plan: ::flatbuffers::WIPOffset<Plan<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Plan>>(JobRecord::VT_PLAN, plan);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobRecordBuilder<'a, 'b, A> {
@@ -28914,6 +31830,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobRecordBuilder<'a, 'b, A> {
   #[inline]
   pub fn finish(self) -> ::flatbuffers::WIPOffset<JobRecord<'a>> {
     let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, JobRecord::VT_NAME,"name");
+    self.fbb_.required(o, JobRecord::VT_REPORT,"report");
+    self.fbb_.required(o, JobRecord::VT_OUTPUT,"output");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -28921,24 +31840,57 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobRecordBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for JobRecord<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("JobRecord");
-      ds.field("plan", &self.plan());
-      ds.field("finished", &self.finished());
+      ds.field("name", &self.name());
+      ds.field("state", &self.state());
+      ds.field("submitter", &self.submitter());
+      ds.field("priority", &self.priority());
+      ds.field("submitted_unix_ms", &self.submitted_unix_ms());
+      ds.field("ended_unix_ms", &self.ended_unix_ms());
+      ds.field("coordinator", &self.coordinator());
+      ds.field("coordinator_lease", &self.coordinator_lease());
+      ds.field("coordinators", &self.coordinators());
+      ds.field("report", &self.report());
       ds.field("failure", &self.failure());
+      ds.field("output_bytes", &self.output_bytes());
+      ds.field("output", &self.output());
+      ds.field("plan", &self.plan());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct JobRecordT {
-  pub plan: Option<alloc::boxed::Box<PlanT>>,
-  pub finished: bool,
+  pub name: alloc::string::String,
+  pub state: JobState,
+  pub submitter: Option<alloc::string::String>,
+  pub priority: u8,
+  pub submitted_unix_ms: u64,
+  pub ended_unix_ms: u64,
+  pub coordinator: Option<alloc::string::String>,
+  pub coordinator_lease: u64,
+  pub coordinators: u32,
+  pub report: alloc::boxed::Box<RecordJobT>,
   pub failure: Option<alloc::boxed::Box<FailureT>>,
+  pub output_bytes: u64,
+  pub output: alloc::vec::Vec<PartT>,
+  pub plan: Option<alloc::boxed::Box<PlanT>>,
 }
 impl Default for JobRecordT {
   fn default() -> Self {
     Self {
-      plan: None,
-      finished: false,
+      name: alloc::string::ToString::to_string(""),
+      state: JobState::Running,
+      submitter: None,
+      priority: 0,
+      submitted_unix_ms: 0,
+      ended_unix_ms: 0,
+      coordinator: None,
+      coordinator_lease: 0,
+      coordinators: 0,
+      report: Default::default(),
       failure: None,
+      output_bytes: 0,
+      output: Default::default(),
+      plan: None,
     }
   }
 }
@@ -28947,25 +31899,292 @@ impl JobRecordT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<JobRecord<'b>> {
-    let plan = self.plan.as_ref().map(|x|{
+    let name = Some({
+      let x = &self.name;
+      _fbb.create_string(x)
+    });
+    let state = self.state;
+    let submitter = self.submitter.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let priority = self.priority;
+    let submitted_unix_ms = self.submitted_unix_ms;
+    let ended_unix_ms = self.ended_unix_ms;
+    let coordinator = self.coordinator.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
+    let coordinator_lease = self.coordinator_lease;
+    let coordinators = self.coordinators;
+    let report = Some({
+      let x = &self.report;
       x.pack(_fbb)
     });
-    let finished = self.finished;
     let failure = self.failure.as_ref().map(|x|{
       x.pack(_fbb)
     });
+    let output_bytes = self.output_bytes;
+    let output = Some({
+      let x = &self.output;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let plan = self.plan.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
     JobRecord::create(_fbb, &JobRecordArgs{
-      plan,
-      finished,
+      name,
+      state,
+      submitter,
+      priority,
+      submitted_unix_ms,
+      ended_unix_ms,
+      coordinator,
+      coordinator_lease,
+      coordinators,
+      report,
       failure,
+      output_bytes,
+      output,
+      plan,
+    })
+  }
+}
+pub enum ListJobsOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// Those that the caller may see, oldest first, without their logs.
+pub struct ListJobs<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for ListJobs<'a> {
+  type Inner = ListJobs<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> ListJobs<'a> {
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    ListJobs { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    _args: &'args ListJobsArgs
+  ) -> ::flatbuffers::WIPOffset<ListJobs<'bldr>> {
+    let mut builder = ListJobsBuilder::new(_fbb);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> ListJobsT {
+    ListJobsT {
+    }
+  }
+}
+
+impl ::flatbuffers::Verifiable for ListJobs<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct ListJobsArgs {
+}
+impl<'a> Default for ListJobsArgs {
+  #[inline]
+  fn default() -> Self {
+    ListJobsArgs {
+    }
+  }
+}
+
+pub struct ListJobsBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ListJobsBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> ListJobsBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    ListJobsBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<ListJobs<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for ListJobs<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("ListJobs");
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct ListJobsT {
+}
+impl Default for ListJobsT {
+  fn default() -> Self {
+    Self {
+    }
+  }
+}
+impl ListJobsT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<ListJobs<'b>> {
+    ListJobs::create(_fbb, &ListJobsArgs{
+    })
+  }
+}
+pub enum JobListOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct JobList<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for JobList<'a> {
+  type Inner = JobList<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> JobList<'a> {
+  pub const VT_JOBS: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    JobList { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args JobListArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<JobList<'bldr>> {
+    let mut builder = JobListBuilder::new(_fbb);
+    if let Some(x) = args.jobs { builder.add_jobs(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> JobListT {
+    let jobs = {
+      let x = self.jobs();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    JobListT {
+      jobs,
+    }
+  }
+
+  #[inline]
+  pub fn jobs(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<JobRecord<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<JobRecord>>>>(JobList::VT_JOBS, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for JobList<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<JobRecord>>>>("jobs", Self::VT_JOBS, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct JobListArgs<'a> {
+    pub jobs: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<JobRecord<'a>>>>>,
+}
+impl<'a> Default for JobListArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    JobListArgs {
+      jobs: None, // required field
+    }
+  }
+}
+
+pub struct JobListBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobListBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_jobs(&mut self, jobs: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<JobRecord<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobList::VT_JOBS, jobs);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobListBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    JobListBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<JobList<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, JobList::VT_JOBS,"jobs");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for JobList<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("JobList");
+      ds.field("jobs", &self.jobs());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct JobListT {
+  pub jobs: alloc::vec::Vec<JobRecordT>,
+}
+impl Default for JobListT {
+  fn default() -> Self {
+    Self {
+      jobs: Default::default(),
+    }
+  }
+}
+impl JobListT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<JobList<'b>> {
+    let jobs = Some({
+      let x = &self.jobs;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    JobList::create(_fbb, &JobListArgs{
+      jobs,
     })
   }
 }
 pub enum WatchJobOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Makes the node the job's coordinator, unless it is already. Answered when the job ends, or with progress before.
-/// It needs the grant for the job's shuffles.
+/// Answered when the job ends, or with its progress before. It needs the grant for the job's shuffles.
+/// A job that has had no coordinator gets this node.
 pub struct WatchJob<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -29087,440 +32306,10 @@ impl WatchJobT {
     })
   }
 }
-pub enum StageProgressOffset {}
-#[derive(Copy, Clone, PartialEq)]
-
-pub struct StageProgress<'a> {
-  pub _tab: ::flatbuffers::Table<'a>,
-}
-
-impl<'a> ::flatbuffers::Follow<'a> for StageProgress<'a> {
-  type Inner = StageProgress<'a>;
-  #[inline]
-  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
-  }
-}
-
-impl<'a> StageProgress<'a> {
-  pub const VT_NAME: ::flatbuffers::VOffsetT = 4;
-  pub const VT_TASKS: ::flatbuffers::VOffsetT = 6;
-  pub const VT_TASKS_DONE: ::flatbuffers::VOffsetT = 8;
-  pub const VT_TASKS_LOCAL: ::flatbuffers::VOffsetT = 10;
-  pub const VT_BYTES: ::flatbuffers::VOffsetT = 12;
-  pub const VT_BYTES_DONE: ::flatbuffers::VOffsetT = 14;
-
-  #[inline]
-  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    StageProgress { _tab: table }
-  }
-  #[allow(unused_mut)]
-  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
-    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args StageProgressArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<StageProgress<'bldr>> {
-    let mut builder = StageProgressBuilder::new(_fbb);
-    builder.add_bytes_done(args.bytes_done);
-    builder.add_bytes(args.bytes);
-    builder.add_tasks_local(args.tasks_local);
-    builder.add_tasks_done(args.tasks_done);
-    builder.add_tasks(args.tasks);
-    if let Some(x) = args.name { builder.add_name(x); }
-    builder.finish()
-  }
-
-  pub fn unpack(&self) -> StageProgressT {
-    let name = {
-      let x = self.name();
-      alloc::string::ToString::to_string(x)
-    };
-    let tasks = self.tasks();
-    let tasks_done = self.tasks_done();
-    let tasks_local = self.tasks_local();
-    let bytes = self.bytes();
-    let bytes_done = self.bytes_done();
-    StageProgressT {
-      name,
-      tasks,
-      tasks_done,
-      tasks_local,
-      bytes,
-      bytes_done,
-    }
-  }
-
-  #[inline]
-  pub fn name(&self) -> &'a str {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StageProgress::VT_NAME, None).unwrap()}
-  }
-  #[inline]
-  pub fn tasks(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(StageProgress::VT_TASKS, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn tasks_done(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(StageProgress::VT_TASKS_DONE, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn tasks_local(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(StageProgress::VT_TASKS_LOCAL, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn bytes(&self) -> u64 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(StageProgress::VT_BYTES, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn bytes_done(&self) -> u64 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(StageProgress::VT_BYTES_DONE, Some(0)).unwrap()}
-  }
-}
-
-impl ::flatbuffers::Verifiable for StageProgress<'_> {
-  #[inline]
-  fn run_verifier(
-    v: &mut ::flatbuffers::Verifier, pos: usize
-  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
-    v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("name", Self::VT_NAME, true)?
-     .visit_field::<u32>("tasks", Self::VT_TASKS, false)?
-     .visit_field::<u32>("tasks_done", Self::VT_TASKS_DONE, false)?
-     .visit_field::<u32>("tasks_local", Self::VT_TASKS_LOCAL, false)?
-     .visit_field::<u64>("bytes", Self::VT_BYTES, false)?
-     .visit_field::<u64>("bytes_done", Self::VT_BYTES_DONE, false)?
-     .finish();
-    Ok(())
-  }
-}
-pub struct StageProgressArgs<'a> {
-    pub name: Option<::flatbuffers::WIPOffset<&'a str>>,
-    pub tasks: u32,
-    pub tasks_done: u32,
-    pub tasks_local: u32,
-    pub bytes: u64,
-    pub bytes_done: u64,
-}
-impl<'a> Default for StageProgressArgs<'a> {
-  #[inline]
-  fn default() -> Self {
-    StageProgressArgs {
-      name: None, // required field
-      tasks: 0,
-      tasks_done: 0,
-      tasks_local: 0,
-      bytes: 0,
-      bytes_done: 0,
-    }
-  }
-}
-
-pub struct StageProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
-  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
-}
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StageProgressBuilder<'a, 'b, A> {
-  #[inline]
-  pub fn add_name(&mut self, name: ::flatbuffers::WIPOffset<&'b  str>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StageProgress::VT_NAME, name);
-  }
-  #[inline]
-  pub fn add_tasks(&mut self, tasks: u32) {
-    self.fbb_.push_slot::<u32>(StageProgress::VT_TASKS, tasks, 0);
-  }
-  #[inline]
-  pub fn add_tasks_done(&mut self, tasks_done: u32) {
-    self.fbb_.push_slot::<u32>(StageProgress::VT_TASKS_DONE, tasks_done, 0);
-  }
-  #[inline]
-  pub fn add_tasks_local(&mut self, tasks_local: u32) {
-    self.fbb_.push_slot::<u32>(StageProgress::VT_TASKS_LOCAL, tasks_local, 0);
-  }
-  #[inline]
-  pub fn add_bytes(&mut self, bytes: u64) {
-    self.fbb_.push_slot::<u64>(StageProgress::VT_BYTES, bytes, 0);
-  }
-  #[inline]
-  pub fn add_bytes_done(&mut self, bytes_done: u64) {
-    self.fbb_.push_slot::<u64>(StageProgress::VT_BYTES_DONE, bytes_done, 0);
-  }
-  #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StageProgressBuilder<'a, 'b, A> {
-    let start = _fbb.start_table();
-    StageProgressBuilder {
-      fbb_: _fbb,
-      start_: start,
-    }
-  }
-  #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<StageProgress<'a>> {
-    let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, StageProgress::VT_NAME,"name");
-    ::flatbuffers::WIPOffset::new(o.value())
-  }
-}
-
-impl ::core::fmt::Debug for StageProgress<'_> {
-  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("StageProgress");
-      ds.field("name", &self.name());
-      ds.field("tasks", &self.tasks());
-      ds.field("tasks_done", &self.tasks_done());
-      ds.field("tasks_local", &self.tasks_local());
-      ds.field("bytes", &self.bytes());
-      ds.field("bytes_done", &self.bytes_done());
-      ds.finish()
-  }
-}
-#[derive(Debug, Clone, PartialEq)]
-pub struct StageProgressT {
-  pub name: alloc::string::String,
-  pub tasks: u32,
-  pub tasks_done: u32,
-  pub tasks_local: u32,
-  pub bytes: u64,
-  pub bytes_done: u64,
-}
-impl Default for StageProgressT {
-  fn default() -> Self {
-    Self {
-      name: alloc::string::ToString::to_string(""),
-      tasks: 0,
-      tasks_done: 0,
-      tasks_local: 0,
-      bytes: 0,
-      bytes_done: 0,
-    }
-  }
-}
-impl StageProgressT {
-  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
-    &self,
-    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
-  ) -> ::flatbuffers::WIPOffset<StageProgress<'b>> {
-    let name = Some({
-      let x = &self.name;
-      _fbb.create_string(x)
-    });
-    let tasks = self.tasks;
-    let tasks_done = self.tasks_done;
-    let tasks_local = self.tasks_local;
-    let bytes = self.bytes;
-    let bytes_done = self.bytes_done;
-    StageProgress::create(_fbb, &StageProgressArgs{
-      name,
-      tasks,
-      tasks_done,
-      tasks_local,
-      bytes,
-      bytes_done,
-    })
-  }
-}
-pub enum JobProgressOffset {}
-#[derive(Copy, Clone, PartialEq)]
-
-pub struct JobProgress<'a> {
-  pub _tab: ::flatbuffers::Table<'a>,
-}
-
-impl<'a> ::flatbuffers::Follow<'a> for JobProgress<'a> {
-  type Inner = JobProgress<'a>;
-  #[inline]
-  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
-  }
-}
-
-impl<'a> JobProgress<'a> {
-  pub const VT_STAGES: ::flatbuffers::VOffsetT = 4;
-  pub const VT_FINISHED: ::flatbuffers::VOffsetT = 6;
-  pub const VT_OUTPUT: ::flatbuffers::VOffsetT = 8;
-
-  #[inline]
-  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    JobProgress { _tab: table }
-  }
-  #[allow(unused_mut)]
-  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
-    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args JobProgressArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<JobProgress<'bldr>> {
-    let mut builder = JobProgressBuilder::new(_fbb);
-    if let Some(x) = args.output { builder.add_output(x); }
-    if let Some(x) = args.stages { builder.add_stages(x); }
-    builder.add_finished(args.finished);
-    builder.finish()
-  }
-
-  pub fn unpack(&self) -> JobProgressT {
-    let stages = {
-      let x = self.stages();
-      x.iter().map(|t| t.unpack()).collect()
-    };
-    let finished = self.finished();
-    let output = {
-      let x = self.output();
-      x.iter().map(|t| t.unpack()).collect()
-    };
-    JobProgressT {
-      stages,
-      finished,
-      output,
-    }
-  }
-
-  #[inline]
-  pub fn stages(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<StageProgress<'a>>> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<StageProgress>>>>(JobProgress::VT_STAGES, None).unwrap()}
-  }
-  #[inline]
-  pub fn finished(&self) -> bool {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<bool>(JobProgress::VT_FINISHED, Some(false)).unwrap()}
-  }
-  #[inline]
-  pub fn output(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Part<'a>>> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Part>>>>(JobProgress::VT_OUTPUT, None).unwrap()}
-  }
-}
-
-impl ::flatbuffers::Verifiable for JobProgress<'_> {
-  #[inline]
-  fn run_verifier(
-    v: &mut ::flatbuffers::Verifier, pos: usize
-  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
-    v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<StageProgress>>>>("stages", Self::VT_STAGES, true)?
-     .visit_field::<bool>("finished", Self::VT_FINISHED, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Part>>>>("output", Self::VT_OUTPUT, true)?
-     .finish();
-    Ok(())
-  }
-}
-pub struct JobProgressArgs<'a> {
-    pub stages: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<StageProgress<'a>>>>>,
-    pub finished: bool,
-    pub output: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Part<'a>>>>>,
-}
-impl<'a> Default for JobProgressArgs<'a> {
-  #[inline]
-  fn default() -> Self {
-    JobProgressArgs {
-      stages: None, // required field
-      finished: false,
-      output: None, // required field
-    }
-  }
-}
-
-pub struct JobProgressBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
-  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
-}
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> JobProgressBuilder<'a, 'b, A> {
-  #[inline]
-  pub fn add_stages(&mut self, stages: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<StageProgress<'b >>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobProgress::VT_STAGES, stages);
-  }
-  #[inline]
-  pub fn add_finished(&mut self, finished: bool) {
-    self.fbb_.push_slot::<bool>(JobProgress::VT_FINISHED, finished, false);
-  }
-  #[inline]
-  pub fn add_output(&mut self, output: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Part<'b >>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(JobProgress::VT_OUTPUT, output);
-  }
-  #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> JobProgressBuilder<'a, 'b, A> {
-    let start = _fbb.start_table();
-    JobProgressBuilder {
-      fbb_: _fbb,
-      start_: start,
-    }
-  }
-  #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<JobProgress<'a>> {
-    let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, JobProgress::VT_STAGES,"stages");
-    self.fbb_.required(o, JobProgress::VT_OUTPUT,"output");
-    ::flatbuffers::WIPOffset::new(o.value())
-  }
-}
-
-impl ::core::fmt::Debug for JobProgress<'_> {
-  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("JobProgress");
-      ds.field("stages", &self.stages());
-      ds.field("finished", &self.finished());
-      ds.field("output", &self.output());
-      ds.finish()
-  }
-}
-#[derive(Debug, Clone, PartialEq)]
-pub struct JobProgressT {
-  pub stages: alloc::vec::Vec<StageProgressT>,
-  pub finished: bool,
-  pub output: alloc::vec::Vec<PartT>,
-}
-impl Default for JobProgressT {
-  fn default() -> Self {
-    Self {
-      stages: Default::default(),
-      finished: false,
-      output: Default::default(),
-    }
-  }
-}
-impl JobProgressT {
-  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
-    &self,
-    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
-  ) -> ::flatbuffers::WIPOffset<JobProgress<'b>> {
-    let stages = Some({
-      let x = &self.stages;
-      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
-    });
-    let finished = self.finished;
-    let output = Some({
-      let x = &self.output;
-      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
-    });
-    JobProgress::create(_fbb, &JobProgressArgs{
-      stages,
-      finished,
-      output,
-    })
-  }
-}
 pub enum OfferTasksOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// Tells a node that the job has tasks. The node claims one whenever it has a slot free.
+/// Tells a node that the job has tasks. The node claims one whenever it gives the job a slot, until there is none.
 pub struct OfferTasks<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -29534,8 +32323,9 @@ impl<'a> ::flatbuffers::Follow<'a> for OfferTasks<'a> {
 }
 
 impl<'a> OfferTasks<'a> {
-  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
-  pub const VT_COORDINATOR: ::flatbuffers::VOffsetT = 6;
+  pub const VT_REIGN: ::flatbuffers::VOffsetT = 4;
+  pub const VT_ADDRESS: ::flatbuffers::VOffsetT = 6;
+  pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -29547,36 +32337,49 @@ impl<'a> OfferTasks<'a> {
     args: &'args OfferTasksArgs<'args>
   ) -> ::flatbuffers::WIPOffset<OfferTasks<'bldr>> {
     let mut builder = OfferTasksBuilder::new(_fbb);
-    builder.add_job(args.job);
-    if let Some(x) = args.coordinator { builder.add_coordinator(x); }
+    if let Some(x) = args.address { builder.add_address(x); }
+    if let Some(x) = args.reign { builder.add_reign(x); }
+    builder.add_priority(args.priority);
     builder.finish()
   }
 
   pub fn unpack(&self) -> OfferTasksT {
-    let job = self.job();
-    let coordinator = {
-      let x = self.coordinator();
+    let reign = {
+      let x = self.reign();
+      x.unpack()
+    };
+    let address = {
+      let x = self.address();
       alloc::string::ToString::to_string(x)
     };
+    let priority = self.priority();
     OfferTasksT {
-      job,
-      coordinator,
+      reign,
+      address,
+      priority,
     }
   }
 
   #[inline]
-  pub fn job(&self) -> u64 {
+  pub fn reign(&self) -> &'a Reign {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(OfferTasks::VT_JOB, Some(0)).unwrap()}
+    unsafe { self._tab.get::<Reign>(OfferTasks::VT_REIGN, None).unwrap()}
   }
   #[inline]
-  pub fn coordinator(&self) -> &'a str {
+  pub fn address(&self) -> &'a str {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OfferTasks::VT_COORDINATOR, None).unwrap()}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(OfferTasks::VT_ADDRESS, None).unwrap()}
+  }
+  #[inline]
+  pub fn priority(&self) -> u8 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u8>(OfferTasks::VT_PRIORITY, Some(0)).unwrap()}
   }
 }
 
@@ -29586,22 +32389,25 @@ impl ::flatbuffers::Verifiable for OfferTasks<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<u64>("job", Self::VT_JOB, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("coordinator", Self::VT_COORDINATOR, true)?
+     .visit_field::<Reign>("reign", Self::VT_REIGN, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("address", Self::VT_ADDRESS, true)?
+     .visit_field::<u8>("priority", Self::VT_PRIORITY, false)?
      .finish();
     Ok(())
   }
 }
 pub struct OfferTasksArgs<'a> {
-    pub job: u64,
-    pub coordinator: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub reign: Option<&'a Reign>,
+    pub address: Option<::flatbuffers::WIPOffset<&'a str>>,
+    pub priority: u8,
 }
 impl<'a> Default for OfferTasksArgs<'a> {
   #[inline]
   fn default() -> Self {
     OfferTasksArgs {
-      job: 0,
-      coordinator: None, // required field
+      reign: None, // required field
+      address: None, // required field
+      priority: 0,
     }
   }
 }
@@ -29612,12 +32418,16 @@ pub struct OfferTasksBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OfferTasksBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_job(&mut self, job: u64) {
-    self.fbb_.push_slot::<u64>(OfferTasks::VT_JOB, job, 0);
+  pub fn add_reign(&mut self, reign: &Reign) {
+    self.fbb_.push_slot_always::<&Reign>(OfferTasks::VT_REIGN, reign);
   }
   #[inline]
-  pub fn add_coordinator(&mut self, coordinator: ::flatbuffers::WIPOffset<&'b  str>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OfferTasks::VT_COORDINATOR, coordinator);
+  pub fn add_address(&mut self, address: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(OfferTasks::VT_ADDRESS, address);
+  }
+  #[inline]
+  pub fn add_priority(&mut self, priority: u8) {
+    self.fbb_.push_slot::<u8>(OfferTasks::VT_PRIORITY, priority, 0);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> OfferTasksBuilder<'a, 'b, A> {
@@ -29630,7 +32440,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OfferTasksBuilder<'a, 'b, A> 
   #[inline]
   pub fn finish(self) -> ::flatbuffers::WIPOffset<OfferTasks<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, OfferTasks::VT_COORDINATOR,"coordinator");
+    self.fbb_.required(o, OfferTasks::VT_REIGN,"reign");
+    self.fbb_.required(o, OfferTasks::VT_ADDRESS,"address");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -29638,21 +32449,24 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> OfferTasksBuilder<'a, 'b, A> 
 impl ::core::fmt::Debug for OfferTasks<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("OfferTasks");
-      ds.field("job", &self.job());
-      ds.field("coordinator", &self.coordinator());
+      ds.field("reign", &self.reign());
+      ds.field("address", &self.address());
+      ds.field("priority", &self.priority());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct OfferTasksT {
-  pub job: u64,
-  pub coordinator: alloc::string::String,
+  pub reign: ReignT,
+  pub address: alloc::string::String,
+  pub priority: u8,
 }
 impl Default for OfferTasksT {
   fn default() -> Self {
     Self {
-      job: 0,
-      coordinator: alloc::string::ToString::to_string(""),
+      reign: Default::default(),
+      address: alloc::string::ToString::to_string(""),
+      priority: 0,
     }
   }
 }
@@ -29661,14 +32475,146 @@ impl OfferTasksT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<OfferTasks<'b>> {
-    let job = self.job;
-    let coordinator = Some({
-      let x = &self.coordinator;
+    let reign_tmp = Some(self.reign.pack());
+    let reign = reign_tmp.as_ref();
+    let address = Some({
+      let x = &self.address;
       _fbb.create_string(x)
     });
+    let priority = self.priority;
     OfferTasks::create(_fbb, &OfferTasksArgs{
-      job,
-      coordinator,
+      reign,
+      address,
+      priority,
+    })
+  }
+}
+pub enum GetLaunchOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct GetLaunch<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for GetLaunch<'a> {
+  type Inner = GetLaunch<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> GetLaunch<'a> {
+  pub const VT_REIGN: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    GetLaunch { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args GetLaunchArgs<'args>
+  ) -> ::flatbuffers::WIPOffset<GetLaunch<'bldr>> {
+    let mut builder = GetLaunchBuilder::new(_fbb);
+    if let Some(x) = args.reign { builder.add_reign(x); }
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> GetLaunchT {
+    let reign = {
+      let x = self.reign();
+      x.unpack()
+    };
+    GetLaunchT {
+      reign,
+    }
+  }
+
+  #[inline]
+  pub fn reign(&self) -> &'a Reign {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<Reign>(GetLaunch::VT_REIGN, None).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for GetLaunch<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<Reign>("reign", Self::VT_REIGN, true)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct GetLaunchArgs<'a> {
+    pub reign: Option<&'a Reign>,
+}
+impl<'a> Default for GetLaunchArgs<'a> {
+  #[inline]
+  fn default() -> Self {
+    GetLaunchArgs {
+      reign: None, // required field
+    }
+  }
+}
+
+pub struct GetLaunchBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> GetLaunchBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_reign(&mut self, reign: &Reign) {
+    self.fbb_.push_slot_always::<&Reign>(GetLaunch::VT_REIGN, reign);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> GetLaunchBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    GetLaunchBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<GetLaunch<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, GetLaunch::VT_REIGN,"reign");
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for GetLaunch<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("GetLaunch");
+      ds.field("reign", &self.reign());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct GetLaunchT {
+  pub reign: ReignT,
+}
+impl Default for GetLaunchT {
+  fn default() -> Self {
+    Self {
+      reign: Default::default(),
+    }
+  }
+}
+impl GetLaunchT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<GetLaunch<'b>> {
+    let reign_tmp = Some(self.reign.pack());
+    let reign = reign_tmp.as_ref();
+    GetLaunch::create(_fbb, &GetLaunchArgs{
+      reign,
     })
   }
 }
@@ -29688,7 +32634,7 @@ impl<'a> ::flatbuffers::Follow<'a> for ClaimTask<'a> {
 }
 
 impl<'a> ClaimTask<'a> {
-  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REIGN: ::flatbuffers::VOffsetT = 4;
   pub const VT_NODE: ::flatbuffers::VOffsetT = 6;
 
   #[inline]
@@ -29698,29 +32644,32 @@ impl<'a> ClaimTask<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args ClaimTaskArgs
+    args: &'args ClaimTaskArgs<'args>
   ) -> ::flatbuffers::WIPOffset<ClaimTask<'bldr>> {
     let mut builder = ClaimTaskBuilder::new(_fbb);
     builder.add_node(args.node);
-    builder.add_job(args.job);
+    if let Some(x) = args.reign { builder.add_reign(x); }
     builder.finish()
   }
 
   pub fn unpack(&self) -> ClaimTaskT {
-    let job = self.job();
+    let reign = {
+      let x = self.reign();
+      x.unpack()
+    };
     let node = self.node();
     ClaimTaskT {
-      job,
+      reign,
       node,
     }
   }
 
   #[inline]
-  pub fn job(&self) -> u64 {
+  pub fn reign(&self) -> &'a Reign {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(ClaimTask::VT_JOB, Some(0)).unwrap()}
+    unsafe { self._tab.get::<Reign>(ClaimTask::VT_REIGN, None).unwrap()}
   }
   #[inline]
   pub fn node(&self) -> u64 {
@@ -29737,21 +32686,21 @@ impl ::flatbuffers::Verifiable for ClaimTask<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<Reign>("reign", Self::VT_REIGN, true)?
      .visit_field::<u64>("node", Self::VT_NODE, false)?
      .finish();
     Ok(())
   }
 }
-pub struct ClaimTaskArgs {
-    pub job: u64,
+pub struct ClaimTaskArgs<'a> {
+    pub reign: Option<&'a Reign>,
     pub node: u64,
 }
-impl<'a> Default for ClaimTaskArgs {
+impl<'a> Default for ClaimTaskArgs<'a> {
   #[inline]
   fn default() -> Self {
     ClaimTaskArgs {
-      job: 0,
+      reign: None, // required field
       node: 0,
     }
   }
@@ -29763,8 +32712,8 @@ pub struct ClaimTaskBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClaimTaskBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_job(&mut self, job: u64) {
-    self.fbb_.push_slot::<u64>(ClaimTask::VT_JOB, job, 0);
+  pub fn add_reign(&mut self, reign: &Reign) {
+    self.fbb_.push_slot_always::<&Reign>(ClaimTask::VT_REIGN, reign);
   }
   #[inline]
   pub fn add_node(&mut self, node: u64) {
@@ -29781,6 +32730,7 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClaimTaskBuilder<'a, 'b, A> {
   #[inline]
   pub fn finish(self) -> ::flatbuffers::WIPOffset<ClaimTask<'a>> {
     let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, ClaimTask::VT_REIGN,"reign");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -29788,20 +32738,20 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> ClaimTaskBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for ClaimTask<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("ClaimTask");
-      ds.field("job", &self.job());
+      ds.field("reign", &self.reign());
       ds.field("node", &self.node());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct ClaimTaskT {
-  pub job: u64,
+  pub reign: ReignT,
   pub node: u64,
 }
 impl Default for ClaimTaskT {
   fn default() -> Self {
     Self {
-      job: 0,
+      reign: Default::default(),
       node: 0,
     }
   }
@@ -29811,10 +32761,11 @@ impl ClaimTaskT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<ClaimTask<'b>> {
-    let job = self.job;
+    let reign_tmp = Some(self.reign.pack());
+    let reign = reign_tmp.as_ref();
     let node = self.node;
     ClaimTask::create(_fbb, &ClaimTaskArgs{
-      job,
+      reign,
       node,
     })
   }
@@ -29970,160 +32921,6 @@ impl ClaimT {
     })
   }
 }
-pub enum BroadcastOffset {}
-#[derive(Copy, Clone, PartialEq)]
-
-pub struct Broadcast<'a> {
-  pub _tab: ::flatbuffers::Table<'a>,
-}
-
-impl<'a> ::flatbuffers::Follow<'a> for Broadcast<'a> {
-  type Inner = Broadcast<'a>;
-  #[inline]
-  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
-    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
-  }
-}
-
-impl<'a> Broadcast<'a> {
-  pub const VT_STAGE: ::flatbuffers::VOffsetT = 4;
-  pub const VT_DATA: ::flatbuffers::VOffsetT = 6;
-
-  #[inline]
-  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
-    Broadcast { _tab: table }
-  }
-  #[allow(unused_mut)]
-  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
-    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args BroadcastArgs<'args>
-  ) -> ::flatbuffers::WIPOffset<Broadcast<'bldr>> {
-    let mut builder = BroadcastBuilder::new(_fbb);
-    if let Some(x) = args.data { builder.add_data(x); }
-    builder.add_stage(args.stage);
-    builder.finish()
-  }
-
-  pub fn unpack(&self) -> BroadcastT {
-    let stage = self.stage();
-    let data = {
-      let x = self.data();
-      x.bytes().to_vec()
-    };
-    BroadcastT {
-      stage,
-      data,
-    }
-  }
-
-  #[inline]
-  pub fn stage(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Broadcast::VT_STAGE, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn data(&self) -> ::flatbuffers::Vector<'a, u8> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Broadcast::VT_DATA, None).unwrap()}
-  }
-}
-
-impl ::flatbuffers::Verifiable for Broadcast<'_> {
-  #[inline]
-  fn run_verifier(
-    v: &mut ::flatbuffers::Verifier, pos: usize
-  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
-    v.visit_table(pos)?
-     .visit_field::<u32>("stage", Self::VT_STAGE, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("data", Self::VT_DATA, true)?
-     .finish();
-    Ok(())
-  }
-}
-pub struct BroadcastArgs<'a> {
-    pub stage: u32,
-    pub data: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
-}
-impl<'a> Default for BroadcastArgs<'a> {
-  #[inline]
-  fn default() -> Self {
-    BroadcastArgs {
-      stage: 0,
-      data: None, // required field
-    }
-  }
-}
-
-pub struct BroadcastBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
-  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
-  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
-}
-impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> BroadcastBuilder<'a, 'b, A> {
-  #[inline]
-  pub fn add_stage(&mut self, stage: u32) {
-    self.fbb_.push_slot::<u32>(Broadcast::VT_STAGE, stage, 0);
-  }
-  #[inline]
-  pub fn add_data(&mut self, data: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Broadcast::VT_DATA, data);
-  }
-  #[inline]
-  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> BroadcastBuilder<'a, 'b, A> {
-    let start = _fbb.start_table();
-    BroadcastBuilder {
-      fbb_: _fbb,
-      start_: start,
-    }
-  }
-  #[inline]
-  pub fn finish(self) -> ::flatbuffers::WIPOffset<Broadcast<'a>> {
-    let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, Broadcast::VT_DATA,"data");
-    ::flatbuffers::WIPOffset::new(o.value())
-  }
-}
-
-impl ::core::fmt::Debug for Broadcast<'_> {
-  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
-    let mut ds = f.debug_struct("Broadcast");
-      ds.field("stage", &self.stage());
-      ds.field("data", &self.data());
-      ds.finish()
-  }
-}
-#[derive(Debug, Clone, PartialEq)]
-pub struct BroadcastT {
-  pub stage: u32,
-  pub data: alloc::vec::Vec<u8>,
-}
-impl Default for BroadcastT {
-  fn default() -> Self {
-    Self {
-      stage: 0,
-      data: Default::default(),
-    }
-  }
-}
-impl BroadcastT {
-  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
-    &self,
-    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
-  ) -> ::flatbuffers::WIPOffset<Broadcast<'b>> {
-    let stage = self.stage;
-    let data = Some({
-      let x = &self.data;
-      _fbb.create_vector(x)
-    });
-    Broadcast::create(_fbb, &BroadcastArgs{
-      stage,
-      data,
-    })
-  }
-}
 pub enum TaskOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
@@ -30144,13 +32941,10 @@ impl<'a> Task<'a> {
   pub const VT_STAGE: ::flatbuffers::VOffsetT = 6;
   pub const VT_ID: ::flatbuffers::VOffsetT = 8;
   pub const VT_SPLIT: ::flatbuffers::VOffsetT = 10;
-  pub const VT_INPUT: ::flatbuffers::VOffsetT = 12;
-  pub const VT_FIRST_PARTITION: ::flatbuffers::VOffsetT = 14;
-  pub const VT_PARTITION_COUNT: ::flatbuffers::VOffsetT = 16;
-  pub const VT_INPUT_OFFSET: ::flatbuffers::VOffsetT = 18;
-  pub const VT_INPUT_TOTAL: ::flatbuffers::VOffsetT = 20;
-  pub const VT_BROADCASTS: ::flatbuffers::VOffsetT = 22;
-  pub const VT_OUTPUT: ::flatbuffers::VOffsetT = 24;
+  pub const VT_PARTITIONS: ::flatbuffers::VOffsetT = 12;
+  pub const VT_INPUT_OFFSET: ::flatbuffers::VOffsetT = 14;
+  pub const VT_INPUT_TOTAL: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SHUFFLES: ::flatbuffers::VOffsetT = 18;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -30165,11 +32959,8 @@ impl<'a> Task<'a> {
     builder.add_input_total(args.input_total);
     builder.add_input_offset(args.input_offset);
     builder.add_lease(args.lease);
-    if let Some(x) = args.output { builder.add_output(x); }
-    if let Some(x) = args.broadcasts { builder.add_broadcasts(x); }
-    builder.add_partition_count(args.partition_count);
-    builder.add_first_partition(args.first_partition);
-    if let Some(x) = args.input { builder.add_input(x); }
+    if let Some(x) = args.shuffles { builder.add_shuffles(x); }
+    if let Some(x) = args.partitions { builder.add_partitions(x); }
     if let Some(x) = args.split { builder.add_split(x); }
     if let Some(x) = args.id { builder.add_id(x); }
     builder.add_stage(args.stage);
@@ -30187,32 +32978,25 @@ impl<'a> Task<'a> {
       let x = self.split();
       x.bytes().to_vec()
     };
-    let input = self.input().map(|x| {
-      alloc::boxed::Box::new(x.unpack())
-    });
-    let first_partition = self.first_partition();
-    let partition_count = self.partition_count();
+    let partitions = {
+      let x = self.partitions();
+      x.unpack()
+    };
     let input_offset = self.input_offset();
     let input_total = self.input_total();
-    let broadcasts = {
-      let x = self.broadcasts();
+    let shuffles = {
+      let x = self.shuffles();
       x.iter().map(|t| t.unpack()).collect()
     };
-    let output = self.output().map(|x| {
-      alloc::boxed::Box::new(x.unpack())
-    });
     TaskT {
       lease,
       stage,
       id,
       split,
-      input,
-      first_partition,
-      partition_count,
+      partitions,
       input_offset,
       input_total,
-      broadcasts,
-      output,
+      shuffles,
     }
   }
 
@@ -30245,25 +33029,11 @@ impl<'a> Task<'a> {
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(Task::VT_SPLIT, None).unwrap()}
   }
   #[inline]
-  pub fn input(&self) -> Option<Shuffle<'a>> {
+  pub fn partitions(&self) -> &'a Span {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Shuffle>>(Task::VT_INPUT, None)}
-  }
-  #[inline]
-  pub fn first_partition(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Task::VT_FIRST_PARTITION, Some(0)).unwrap()}
-  }
-  #[inline]
-  pub fn partition_count(&self) -> u32 {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<u32>(Task::VT_PARTITION_COUNT, Some(0)).unwrap()}
+    unsafe { self._tab.get::<Span>(Task::VT_PARTITIONS, None).unwrap()}
   }
   /// The bytes in earlier tasks' partitions, and in all of them.
   #[inline]
@@ -30280,19 +33050,13 @@ impl<'a> Task<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Task::VT_INPUT_TOTAL, Some(0)).unwrap()}
   }
+  /// The stage's channels.
   #[inline]
-  pub fn broadcasts(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Broadcast<'a>>> {
+  pub fn shuffles(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Shuffle<'a>>> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Broadcast>>>>(Task::VT_BROADCASTS, None).unwrap()}
-  }
-  #[inline]
-  pub fn output(&self) -> Option<Shuffle<'a>> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Shuffle>>(Task::VT_OUTPUT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Shuffle>>>>(Task::VT_SHUFFLES, None).unwrap()}
   }
 }
 
@@ -30306,13 +33070,10 @@ impl ::flatbuffers::Verifiable for Task<'_> {
      .visit_field::<u32>("stage", Self::VT_STAGE, false)?
      .visit_field::<MapAttempt>("id", Self::VT_ID, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("split", Self::VT_SPLIT, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<Shuffle>>("input", Self::VT_INPUT, false)?
-     .visit_field::<u32>("first_partition", Self::VT_FIRST_PARTITION, false)?
-     .visit_field::<u32>("partition_count", Self::VT_PARTITION_COUNT, false)?
+     .visit_field::<Span>("partitions", Self::VT_PARTITIONS, true)?
      .visit_field::<u64>("input_offset", Self::VT_INPUT_OFFSET, false)?
      .visit_field::<u64>("input_total", Self::VT_INPUT_TOTAL, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Broadcast>>>>("broadcasts", Self::VT_BROADCASTS, true)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<Shuffle>>("output", Self::VT_OUTPUT, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Shuffle>>>>("shuffles", Self::VT_SHUFFLES, true)?
      .finish();
     Ok(())
   }
@@ -30322,13 +33083,10 @@ pub struct TaskArgs<'a> {
     pub stage: u32,
     pub id: Option<&'a MapAttempt>,
     pub split: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
-    pub input: Option<::flatbuffers::WIPOffset<Shuffle<'a>>>,
-    pub first_partition: u32,
-    pub partition_count: u32,
+    pub partitions: Option<&'a Span>,
     pub input_offset: u64,
     pub input_total: u64,
-    pub broadcasts: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Broadcast<'a>>>>>,
-    pub output: Option<::flatbuffers::WIPOffset<Shuffle<'a>>>,
+    pub shuffles: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Shuffle<'a>>>>>,
 }
 impl<'a> Default for TaskArgs<'a> {
   #[inline]
@@ -30338,13 +33096,10 @@ impl<'a> Default for TaskArgs<'a> {
       stage: 0,
       id: None, // required field
       split: None, // required field
-      input: None,
-      first_partition: 0,
-      partition_count: 0,
+      partitions: None, // required field
       input_offset: 0,
       input_total: 0,
-      broadcasts: None, // required field
-      output: None,
+      shuffles: None, // required field
     }
   }
 }
@@ -30371,16 +33126,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskBuilder<'a, 'b, A> {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Task::VT_SPLIT, split);
   }
   #[inline]
-  pub fn add_input(&mut self, input: ::flatbuffers::WIPOffset<Shuffle<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Shuffle>>(Task::VT_INPUT, input);
-  }
-  #[inline]
-  pub fn add_first_partition(&mut self, first_partition: u32) {
-    self.fbb_.push_slot::<u32>(Task::VT_FIRST_PARTITION, first_partition, 0);
-  }
-  #[inline]
-  pub fn add_partition_count(&mut self, partition_count: u32) {
-    self.fbb_.push_slot::<u32>(Task::VT_PARTITION_COUNT, partition_count, 0);
+  pub fn add_partitions(&mut self, partitions: &Span) {
+    self.fbb_.push_slot_always::<&Span>(Task::VT_PARTITIONS, partitions);
   }
   #[inline]
   pub fn add_input_offset(&mut self, input_offset: u64) {
@@ -30391,12 +33138,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Task::VT_INPUT_TOTAL, input_total, 0);
   }
   #[inline]
-  pub fn add_broadcasts(&mut self, broadcasts: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Broadcast<'b >>>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Task::VT_BROADCASTS, broadcasts);
-  }
-  #[inline]
-  pub fn add_output(&mut self, output: ::flatbuffers::WIPOffset<Shuffle<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Shuffle>>(Task::VT_OUTPUT, output);
+  pub fn add_shuffles(&mut self, shuffles: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Shuffle<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(Task::VT_SHUFFLES, shuffles);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskBuilder<'a, 'b, A> {
@@ -30411,7 +33154,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskBuilder<'a, 'b, A> {
     let o = self.fbb_.end_table(self.start_);
     self.fbb_.required(o, Task::VT_ID,"id");
     self.fbb_.required(o, Task::VT_SPLIT,"split");
-    self.fbb_.required(o, Task::VT_BROADCASTS,"broadcasts");
+    self.fbb_.required(o, Task::VT_PARTITIONS,"partitions");
+    self.fbb_.required(o, Task::VT_SHUFFLES,"shuffles");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -30423,13 +33167,10 @@ impl ::core::fmt::Debug for Task<'_> {
       ds.field("stage", &self.stage());
       ds.field("id", &self.id());
       ds.field("split", &self.split());
-      ds.field("input", &self.input());
-      ds.field("first_partition", &self.first_partition());
-      ds.field("partition_count", &self.partition_count());
+      ds.field("partitions", &self.partitions());
       ds.field("input_offset", &self.input_offset());
       ds.field("input_total", &self.input_total());
-      ds.field("broadcasts", &self.broadcasts());
-      ds.field("output", &self.output());
+      ds.field("shuffles", &self.shuffles());
       ds.finish()
   }
 }
@@ -30439,13 +33180,10 @@ pub struct TaskT {
   pub stage: u32,
   pub id: MapAttemptT,
   pub split: alloc::vec::Vec<u8>,
-  pub input: Option<alloc::boxed::Box<ShuffleT>>,
-  pub first_partition: u32,
-  pub partition_count: u32,
+  pub partitions: SpanT,
   pub input_offset: u64,
   pub input_total: u64,
-  pub broadcasts: alloc::vec::Vec<BroadcastT>,
-  pub output: Option<alloc::boxed::Box<ShuffleT>>,
+  pub shuffles: alloc::vec::Vec<ShuffleT>,
 }
 impl Default for TaskT {
   fn default() -> Self {
@@ -30454,13 +33192,10 @@ impl Default for TaskT {
       stage: 0,
       id: Default::default(),
       split: Default::default(),
-      input: None,
-      first_partition: 0,
-      partition_count: 0,
+      partitions: Default::default(),
       input_offset: 0,
       input_total: 0,
-      broadcasts: Default::default(),
-      output: None,
+      shuffles: Default::default(),
     }
   }
 }
@@ -30477,32 +33212,23 @@ impl TaskT {
       let x = &self.split;
       _fbb.create_vector(x)
     });
-    let input = self.input.as_ref().map(|x|{
-      x.pack(_fbb)
-    });
-    let first_partition = self.first_partition;
-    let partition_count = self.partition_count;
+    let partitions_tmp = Some(self.partitions.pack());
+    let partitions = partitions_tmp.as_ref();
     let input_offset = self.input_offset;
     let input_total = self.input_total;
-    let broadcasts = Some({
-      let x = &self.broadcasts;
+    let shuffles = Some({
+      let x = &self.shuffles;
       let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
-    });
-    let output = self.output.as_ref().map(|x|{
-      x.pack(_fbb)
     });
     Task::create(_fbb, &TaskArgs{
       lease,
       stage,
       id,
       split,
-      input,
-      first_partition,
-      partition_count,
+      partitions,
       input_offset,
       input_total,
-      broadcasts,
-      output,
+      shuffles,
     })
   }
 }
@@ -30522,8 +33248,9 @@ impl<'a> ::flatbuffers::Follow<'a> for RenewTask<'a> {
 }
 
 impl<'a> RenewTask<'a> {
-  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REIGN: ::flatbuffers::VOffsetT = 4;
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_LOG: ::flatbuffers::VOffsetT = 8;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -30532,29 +33259,38 @@ impl<'a> RenewTask<'a> {
   #[allow(unused_mut)]
   pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
     _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
-    args: &'args RenewTaskArgs
+    args: &'args RenewTaskArgs<'args>
   ) -> ::flatbuffers::WIPOffset<RenewTask<'bldr>> {
     let mut builder = RenewTaskBuilder::new(_fbb);
     builder.add_lease(args.lease);
-    builder.add_job(args.job);
+    if let Some(x) = args.log { builder.add_log(x); }
+    if let Some(x) = args.reign { builder.add_reign(x); }
     builder.finish()
   }
 
   pub fn unpack(&self) -> RenewTaskT {
-    let job = self.job();
+    let reign = {
+      let x = self.reign();
+      x.unpack()
+    };
     let lease = self.lease();
+    let log = {
+      let x = self.log();
+      x.bytes().to_vec()
+    };
     RenewTaskT {
-      job,
+      reign,
       lease,
+      log,
     }
   }
 
   #[inline]
-  pub fn job(&self) -> u64 {
+  pub fn reign(&self) -> &'a Reign {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(RenewTask::VT_JOB, Some(0)).unwrap()}
+    unsafe { self._tab.get::<Reign>(RenewTask::VT_REIGN, None).unwrap()}
   }
   #[inline]
   pub fn lease(&self) -> u64 {
@@ -30562,6 +33298,13 @@ impl<'a> RenewTask<'a> {
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(RenewTask::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn log(&self) -> ::flatbuffers::Vector<'a, u8> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(RenewTask::VT_LOG, None).unwrap()}
   }
 }
 
@@ -30571,22 +33314,25 @@ impl ::flatbuffers::Verifiable for RenewTask<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<Reign>("reign", Self::VT_REIGN, true)?
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("log", Self::VT_LOG, true)?
      .finish();
     Ok(())
   }
 }
-pub struct RenewTaskArgs {
-    pub job: u64,
+pub struct RenewTaskArgs<'a> {
+    pub reign: Option<&'a Reign>,
     pub lease: u64,
+    pub log: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
 }
-impl<'a> Default for RenewTaskArgs {
+impl<'a> Default for RenewTaskArgs<'a> {
   #[inline]
   fn default() -> Self {
     RenewTaskArgs {
-      job: 0,
+      reign: None, // required field
       lease: 0,
+      log: None, // required field
     }
   }
 }
@@ -30597,12 +33343,16 @@ pub struct RenewTaskBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RenewTaskBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_job(&mut self, job: u64) {
-    self.fbb_.push_slot::<u64>(RenewTask::VT_JOB, job, 0);
+  pub fn add_reign(&mut self, reign: &Reign) {
+    self.fbb_.push_slot_always::<&Reign>(RenewTask::VT_REIGN, reign);
   }
   #[inline]
   pub fn add_lease(&mut self, lease: u64) {
     self.fbb_.push_slot::<u64>(RenewTask::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_log(&mut self, log: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(RenewTask::VT_LOG, log);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> RenewTaskBuilder<'a, 'b, A> {
@@ -30615,6 +33365,8 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RenewTaskBuilder<'a, 'b, A> {
   #[inline]
   pub fn finish(self) -> ::flatbuffers::WIPOffset<RenewTask<'a>> {
     let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, RenewTask::VT_REIGN,"reign");
+    self.fbb_.required(o, RenewTask::VT_LOG,"log");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -30622,21 +33374,24 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> RenewTaskBuilder<'a, 'b, A> {
 impl ::core::fmt::Debug for RenewTask<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("RenewTask");
-      ds.field("job", &self.job());
+      ds.field("reign", &self.reign());
       ds.field("lease", &self.lease());
+      ds.field("log", &self.log());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct RenewTaskT {
-  pub job: u64,
+  pub reign: ReignT,
   pub lease: u64,
+  pub log: alloc::vec::Vec<u8>,
 }
 impl Default for RenewTaskT {
   fn default() -> Self {
     Self {
-      job: 0,
+      reign: Default::default(),
       lease: 0,
+      log: Default::default(),
     }
   }
 }
@@ -30645,17 +33400,24 @@ impl RenewTaskT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<RenewTask<'b>> {
-    let job = self.job;
+    let reign_tmp = Some(self.reign.pack());
+    let reign = reign_tmp.as_ref();
     let lease = self.lease;
+    let log = Some({
+      let x = &self.log;
+      _fbb.create_vector(x)
+    });
     RenewTask::create(_fbb, &RenewTaskArgs{
-      job,
+      reign,
       lease,
+      log,
     })
   }
 }
 pub enum TaskResultOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
+/// With a failure, `lost_channel` is the one that could not be read.
 pub struct TaskResult<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -30669,8 +33431,11 @@ impl<'a> ::flatbuffers::Follow<'a> for TaskResult<'a> {
 }
 
 impl<'a> TaskResult<'a> {
-  pub const VT_BROADCAST: ::flatbuffers::VOffsetT = 4;
-  pub const VT_OUTPUT: ::flatbuffers::VOffsetT = 6;
+  pub const VT_OUTPUT: ::flatbuffers::VOffsetT = 4;
+  pub const VT_USAGE: ::flatbuffers::VOffsetT = 6;
+  pub const VT_COUNTERS: ::flatbuffers::VOffsetT = 8;
+  pub const VT_FAILURE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LOST_CHANNEL: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -30682,39 +33447,74 @@ impl<'a> TaskResult<'a> {
     args: &'args TaskResultArgs<'args>
   ) -> ::flatbuffers::WIPOffset<TaskResult<'bldr>> {
     let mut builder = TaskResultBuilder::new(_fbb);
+    if let Some(x) = args.lost_channel { builder.add_lost_channel(x); }
+    if let Some(x) = args.failure { builder.add_failure(x); }
+    if let Some(x) = args.counters { builder.add_counters(x); }
+    if let Some(x) = args.usage { builder.add_usage(x); }
     if let Some(x) = args.output { builder.add_output(x); }
-    if let Some(x) = args.broadcast { builder.add_broadcast(x); }
     builder.finish()
   }
 
   pub fn unpack(&self) -> TaskResultT {
-    let broadcast = {
-      let x = self.broadcast();
-      x.bytes().to_vec()
-    };
     let output = {
       let x = self.output();
       alloc::boxed::Box::new(x.unpack())
     };
+    let usage = {
+      let x = self.usage();
+      x.unpack()
+    };
+    let counters = {
+      let x = self.counters();
+      x.iter().map(|t| t.unpack()).collect()
+    };
+    let failure = self.failure().map(|x| {
+      alloc::boxed::Box::new(x.unpack())
+    });
+    let lost_channel = self.lost_channel();
     TaskResultT {
-      broadcast,
       output,
+      usage,
+      counters,
+      failure,
+      lost_channel,
     }
   }
 
-  #[inline]
-  pub fn broadcast(&self) -> ::flatbuffers::Vector<'a, u8> {
-    // Safety:
-    // Created from valid Table for this object
-    // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(TaskResult::VT_BROADCAST, None).unwrap()}
-  }
   #[inline]
   pub fn output(&self) -> Part<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Part>>(TaskResult::VT_OUTPUT, None).unwrap()}
+  }
+  #[inline]
+  pub fn usage(&self) -> &'a TaskUsage {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<TaskUsage>(TaskResult::VT_USAGE, None).unwrap()}
+  }
+  #[inline]
+  pub fn counters(&self) -> ::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Counter<'a>>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Counter>>>>(TaskResult::VT_COUNTERS, None).unwrap()}
+  }
+  #[inline]
+  pub fn failure(&self) -> Option<Failure<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Failure>>(TaskResult::VT_FAILURE, None)}
+  }
+  #[inline]
+  pub fn lost_channel(&self) -> Option<u32> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u32>(TaskResult::VT_LOST_CHANNEL, None)}
   }
 }
 
@@ -30724,22 +33524,31 @@ impl ::flatbuffers::Verifiable for TaskResult<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("broadcast", Self::VT_BROADCAST, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Part>>("output", Self::VT_OUTPUT, true)?
+     .visit_field::<TaskUsage>("usage", Self::VT_USAGE, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<Counter>>>>("counters", Self::VT_COUNTERS, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<Failure>>("failure", Self::VT_FAILURE, false)?
+     .visit_field::<u32>("lost_channel", Self::VT_LOST_CHANNEL, false)?
      .finish();
     Ok(())
   }
 }
 pub struct TaskResultArgs<'a> {
-    pub broadcast: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub output: Option<::flatbuffers::WIPOffset<Part<'a>>>,
+    pub usage: Option<&'a TaskUsage>,
+    pub counters: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<Counter<'a>>>>>,
+    pub failure: Option<::flatbuffers::WIPOffset<Failure<'a>>>,
+    pub lost_channel: Option<u32>,
 }
 impl<'a> Default for TaskResultArgs<'a> {
   #[inline]
   fn default() -> Self {
     TaskResultArgs {
-      broadcast: None, // required field
       output: None, // required field
+      usage: None, // required field
+      counters: None, // required field
+      failure: None,
+      lost_channel: None,
     }
   }
 }
@@ -30750,12 +33559,24 @@ pub struct TaskResultBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskResultBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_broadcast(&mut self, broadcast: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskResult::VT_BROADCAST, broadcast);
-  }
-  #[inline]
   pub fn add_output(&mut self, output: ::flatbuffers::WIPOffset<Part<'b >>) {
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Part>>(TaskResult::VT_OUTPUT, output);
+  }
+  #[inline]
+  pub fn add_usage(&mut self, usage: &TaskUsage) {
+    self.fbb_.push_slot_always::<&TaskUsage>(TaskResult::VT_USAGE, usage);
+  }
+  #[inline]
+  pub fn add_counters(&mut self, counters: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , ::flatbuffers::ForwardsUOffset<Counter<'b >>>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(TaskResult::VT_COUNTERS, counters);
+  }
+  #[inline]
+  pub fn add_failure(&mut self, failure: ::flatbuffers::WIPOffset<Failure<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Failure>>(TaskResult::VT_FAILURE, failure);
+  }
+  #[inline]
+  pub fn add_lost_channel(&mut self, lost_channel: u32) {
+    self.fbb_.push_slot_always::<u32>(TaskResult::VT_LOST_CHANNEL, lost_channel);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> TaskResultBuilder<'a, 'b, A> {
@@ -30768,8 +33589,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskResultBuilder<'a, 'b, A> 
   #[inline]
   pub fn finish(self) -> ::flatbuffers::WIPOffset<TaskResult<'a>> {
     let o = self.fbb_.end_table(self.start_);
-    self.fbb_.required(o, TaskResult::VT_BROADCAST,"broadcast");
     self.fbb_.required(o, TaskResult::VT_OUTPUT,"output");
+    self.fbb_.required(o, TaskResult::VT_USAGE,"usage");
+    self.fbb_.required(o, TaskResult::VT_COUNTERS,"counters");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -30777,21 +33599,30 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> TaskResultBuilder<'a, 'b, A> 
 impl ::core::fmt::Debug for TaskResult<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("TaskResult");
-      ds.field("broadcast", &self.broadcast());
       ds.field("output", &self.output());
+      ds.field("usage", &self.usage());
+      ds.field("counters", &self.counters());
+      ds.field("failure", &self.failure());
+      ds.field("lost_channel", &self.lost_channel());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct TaskResultT {
-  pub broadcast: alloc::vec::Vec<u8>,
   pub output: alloc::boxed::Box<PartT>,
+  pub usage: TaskUsageT,
+  pub counters: alloc::vec::Vec<CounterT>,
+  pub failure: Option<alloc::boxed::Box<FailureT>>,
+  pub lost_channel: Option<u32>,
 }
 impl Default for TaskResultT {
   fn default() -> Self {
     Self {
-      broadcast: Default::default(),
       output: Default::default(),
+      usage: Default::default(),
+      counters: Default::default(),
+      failure: None,
+      lost_channel: None,
     }
   }
 }
@@ -30800,23 +33631,33 @@ impl TaskResultT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<TaskResult<'b>> {
-    let broadcast = Some({
-      let x = &self.broadcast;
-      _fbb.create_vector(x)
-    });
     let output = Some({
       let x = &self.output;
       x.pack(_fbb)
     });
+    let usage_tmp = Some(self.usage.pack());
+    let usage = usage_tmp.as_ref();
+    let counters = Some({
+      let x = &self.counters;
+      let w: alloc::vec::Vec<_> = x.iter().map(|t| t.pack(_fbb)).collect();_fbb.create_vector(&w)
+    });
+    let failure = self.failure.as_ref().map(|x|{
+      x.pack(_fbb)
+    });
+    let lost_channel = self.lost_channel;
     TaskResult::create(_fbb, &TaskResultArgs{
-      broadcast,
       output,
+      usage,
+      counters,
+      failure,
+      lost_channel,
     })
   }
 }
 pub enum FinishTaskOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
+/// `next` claims another task for the same slot.
 pub struct FinishTask<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -30830,10 +33671,11 @@ impl<'a> ::flatbuffers::Follow<'a> for FinishTask<'a> {
 }
 
 impl<'a> FinishTask<'a> {
-  pub const VT_JOB: ::flatbuffers::VOffsetT = 4;
+  pub const VT_REIGN: ::flatbuffers::VOffsetT = 4;
   pub const VT_LEASE: ::flatbuffers::VOffsetT = 6;
   pub const VT_RESULT: ::flatbuffers::VOffsetT = 8;
-  pub const VT_FAILURE: ::flatbuffers::VOffsetT = 10;
+  pub const VT_LOG: ::flatbuffers::VOffsetT = 10;
+  pub const VT_NEXT: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -30846,35 +33688,45 @@ impl<'a> FinishTask<'a> {
   ) -> ::flatbuffers::WIPOffset<FinishTask<'bldr>> {
     let mut builder = FinishTaskBuilder::new(_fbb);
     builder.add_lease(args.lease);
-    builder.add_job(args.job);
-    if let Some(x) = args.failure { builder.add_failure(x); }
+    if let Some(x) = args.next { builder.add_next(x); }
+    if let Some(x) = args.log { builder.add_log(x); }
     if let Some(x) = args.result { builder.add_result(x); }
+    if let Some(x) = args.reign { builder.add_reign(x); }
     builder.finish()
   }
 
   pub fn unpack(&self) -> FinishTaskT {
-    let job = self.job();
+    let reign = {
+      let x = self.reign();
+      x.unpack()
+    };
     let lease = self.lease();
-    let result = self.result().map(|x| {
+    let result = {
+      let x = self.result();
       alloc::boxed::Box::new(x.unpack())
-    });
-    let failure = self.failure().map(|x| {
+    };
+    let log = {
+      let x = self.log();
+      x.bytes().to_vec()
+    };
+    let next = self.next().map(|x| {
       alloc::boxed::Box::new(x.unpack())
     });
     FinishTaskT {
-      job,
+      reign,
       lease,
       result,
-      failure,
+      log,
+      next,
     }
   }
 
   #[inline]
-  pub fn job(&self) -> u64 {
+  pub fn reign(&self) -> &'a Reign {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<u64>(FinishTask::VT_JOB, Some(0)).unwrap()}
+    unsafe { self._tab.get::<Reign>(FinishTask::VT_REIGN, None).unwrap()}
   }
   #[inline]
   pub fn lease(&self) -> u64 {
@@ -30884,18 +33736,25 @@ impl<'a> FinishTask<'a> {
     unsafe { self._tab.get::<u64>(FinishTask::VT_LEASE, Some(0)).unwrap()}
   }
   #[inline]
-  pub fn result(&self) -> Option<TaskResult<'a>> {
+  pub fn result(&self) -> TaskResult<'a> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<TaskResult>>(FinishTask::VT_RESULT, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<TaskResult>>(FinishTask::VT_RESULT, None).unwrap()}
   }
   #[inline]
-  pub fn failure(&self) -> Option<Failure<'a>> {
+  pub fn log(&self) -> ::flatbuffers::Vector<'a, u8> {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
-    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Failure>>(FinishTask::VT_FAILURE, None)}
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'a, u8>>>(FinishTask::VT_LOG, None).unwrap()}
+  }
+  #[inline]
+  pub fn next(&self) -> Option<ClaimTask<'a>> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<ClaimTask>>(FinishTask::VT_NEXT, None)}
   }
 }
 
@@ -30905,28 +33764,31 @@ impl ::flatbuffers::Verifiable for FinishTask<'_> {
     v: &mut ::flatbuffers::Verifier, pos: usize
   ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
     v.visit_table(pos)?
-     .visit_field::<u64>("job", Self::VT_JOB, false)?
+     .visit_field::<Reign>("reign", Self::VT_REIGN, true)?
      .visit_field::<u64>("lease", Self::VT_LEASE, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<TaskResult>>("result", Self::VT_RESULT, false)?
-     .visit_field::<::flatbuffers::ForwardsUOffset<Failure>>("failure", Self::VT_FAILURE, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<TaskResult>>("result", Self::VT_RESULT, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("log", Self::VT_LOG, true)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<ClaimTask>>("next", Self::VT_NEXT, false)?
      .finish();
     Ok(())
   }
 }
 pub struct FinishTaskArgs<'a> {
-    pub job: u64,
+    pub reign: Option<&'a Reign>,
     pub lease: u64,
     pub result: Option<::flatbuffers::WIPOffset<TaskResult<'a>>>,
-    pub failure: Option<::flatbuffers::WIPOffset<Failure<'a>>>,
+    pub log: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
+    pub next: Option<::flatbuffers::WIPOffset<ClaimTask<'a>>>,
 }
 impl<'a> Default for FinishTaskArgs<'a> {
   #[inline]
   fn default() -> Self {
     FinishTaskArgs {
-      job: 0,
+      reign: None, // required field
       lease: 0,
-      result: None,
-      failure: None,
+      result: None, // required field
+      log: None, // required field
+      next: None,
     }
   }
 }
@@ -30937,8 +33799,8 @@ pub struct FinishTaskBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
 }
 impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinishTaskBuilder<'a, 'b, A> {
   #[inline]
-  pub fn add_job(&mut self, job: u64) {
-    self.fbb_.push_slot::<u64>(FinishTask::VT_JOB, job, 0);
+  pub fn add_reign(&mut self, reign: &Reign) {
+    self.fbb_.push_slot_always::<&Reign>(FinishTask::VT_REIGN, reign);
   }
   #[inline]
   pub fn add_lease(&mut self, lease: u64) {
@@ -30949,8 +33811,12 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinishTaskBuilder<'a, 'b, A> 
     self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<TaskResult>>(FinishTask::VT_RESULT, result);
   }
   #[inline]
-  pub fn add_failure(&mut self, failure: ::flatbuffers::WIPOffset<Failure<'b >>) {
-    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<Failure>>(FinishTask::VT_FAILURE, failure);
+  pub fn add_log(&mut self, log: ::flatbuffers::WIPOffset<::flatbuffers::Vector<'b , u8>>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(FinishTask::VT_LOG, log);
+  }
+  #[inline]
+  pub fn add_next(&mut self, next: ::flatbuffers::WIPOffset<ClaimTask<'b >>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<ClaimTask>>(FinishTask::VT_NEXT, next);
   }
   #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> FinishTaskBuilder<'a, 'b, A> {
@@ -30963,6 +33829,9 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinishTaskBuilder<'a, 'b, A> 
   #[inline]
   pub fn finish(self) -> ::flatbuffers::WIPOffset<FinishTask<'a>> {
     let o = self.fbb_.end_table(self.start_);
+    self.fbb_.required(o, FinishTask::VT_REIGN,"reign");
+    self.fbb_.required(o, FinishTask::VT_RESULT,"result");
+    self.fbb_.required(o, FinishTask::VT_LOG,"log");
     ::flatbuffers::WIPOffset::new(o.value())
   }
 }
@@ -30970,27 +33839,30 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> FinishTaskBuilder<'a, 'b, A> 
 impl ::core::fmt::Debug for FinishTask<'_> {
   fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
     let mut ds = f.debug_struct("FinishTask");
-      ds.field("job", &self.job());
+      ds.field("reign", &self.reign());
       ds.field("lease", &self.lease());
       ds.field("result", &self.result());
-      ds.field("failure", &self.failure());
+      ds.field("log", &self.log());
+      ds.field("next", &self.next());
       ds.finish()
   }
 }
 #[derive(Debug, Clone, PartialEq)]
 pub struct FinishTaskT {
-  pub job: u64,
+  pub reign: ReignT,
   pub lease: u64,
-  pub result: Option<alloc::boxed::Box<TaskResultT>>,
-  pub failure: Option<alloc::boxed::Box<FailureT>>,
+  pub result: alloc::boxed::Box<TaskResultT>,
+  pub log: alloc::vec::Vec<u8>,
+  pub next: Option<alloc::boxed::Box<ClaimTaskT>>,
 }
 impl Default for FinishTaskT {
   fn default() -> Self {
     Self {
-      job: 0,
+      reign: Default::default(),
       lease: 0,
-      result: None,
-      failure: None,
+      result: Default::default(),
+      log: Default::default(),
+      next: None,
     }
   }
 }
@@ -30999,26 +33871,33 @@ impl FinishTaskT {
     &self,
     _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
   ) -> ::flatbuffers::WIPOffset<FinishTask<'b>> {
-    let job = self.job;
+    let reign_tmp = Some(self.reign.pack());
+    let reign = reign_tmp.as_ref();
     let lease = self.lease;
-    let result = self.result.as_ref().map(|x|{
+    let result = Some({
+      let x = &self.result;
       x.pack(_fbb)
     });
-    let failure = self.failure.as_ref().map(|x|{
+    let log = Some({
+      let x = &self.log;
+      _fbb.create_vector(x)
+    });
+    let next = self.next.as_ref().map(|x|{
       x.pack(_fbb)
     });
     FinishTask::create(_fbb, &FinishTaskArgs{
-      job,
+      reign,
       lease,
       result,
-      failure,
+      log,
+      next,
     })
   }
 }
 pub enum EndJobOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// The job is over: the node stops its task host and drops its shuffles.
+/// The job is over: a node stops its tasks and drops its shuffles, and a task host forgets it.
 pub struct EndJob<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -31143,7 +34022,7 @@ impl EndJobT {
 pub enum StartHostOffset {}
 #[derive(Copy, Clone, PartialEq)]
 
-/// A node's first call to a task host.
+/// Gives a task host its next job, and that job's own cluster file.
 pub struct StartHost<'a> {
   pub _tab: ::flatbuffers::Table<'a>,
 }
@@ -31161,6 +34040,7 @@ impl<'a> StartHost<'a> {
   pub const VT_ARGUMENTS: ::flatbuffers::VOffsetT = 6;
   pub const VT_NODE: ::flatbuffers::VOffsetT = 8;
   pub const VT_TASK_MEMORY: ::flatbuffers::VOffsetT = 10;
+  pub const VT_CLUSTER_FILE: ::flatbuffers::VOffsetT = 12;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -31174,6 +34054,7 @@ impl<'a> StartHost<'a> {
     let mut builder = StartHostBuilder::new(_fbb);
     builder.add_task_memory(args.task_memory);
     builder.add_job(args.job);
+    if let Some(x) = args.cluster_file { builder.add_cluster_file(x); }
     if let Some(x) = args.node { builder.add_node(x); }
     if let Some(x) = args.arguments { builder.add_arguments(x); }
     builder.finish()
@@ -31190,11 +34071,15 @@ impl<'a> StartHost<'a> {
       alloc::boxed::Box::new(x.unpack())
     };
     let task_memory = self.task_memory();
+    let cluster_file = self.cluster_file().map(|x| {
+      alloc::string::ToString::to_string(x)
+    });
     StartHostT {
       job,
       arguments,
       node,
       task_memory,
+      cluster_file,
     }
   }
 
@@ -31226,6 +34111,13 @@ impl<'a> StartHost<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(StartHost::VT_TASK_MEMORY, Some(0)).unwrap()}
   }
+  #[inline]
+  pub fn cluster_file(&self) -> Option<&'a str> {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<&str>>(StartHost::VT_CLUSTER_FILE, None)}
+  }
 }
 
 impl ::flatbuffers::Verifiable for StartHost<'_> {
@@ -31238,6 +34130,7 @@ impl ::flatbuffers::Verifiable for StartHost<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u8>>>("arguments", Self::VT_ARGUMENTS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Node>>("node", Self::VT_NODE, true)?
      .visit_field::<u64>("task_memory", Self::VT_TASK_MEMORY, false)?
+     .visit_field::<::flatbuffers::ForwardsUOffset<&str>>("cluster_file", Self::VT_CLUSTER_FILE, false)?
      .finish();
     Ok(())
   }
@@ -31247,6 +34140,7 @@ pub struct StartHostArgs<'a> {
     pub arguments: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u8>>>,
     pub node: Option<::flatbuffers::WIPOffset<Node<'a>>>,
     pub task_memory: u64,
+    pub cluster_file: Option<::flatbuffers::WIPOffset<&'a str>>,
 }
 impl<'a> Default for StartHostArgs<'a> {
   #[inline]
@@ -31256,6 +34150,7 @@ impl<'a> Default for StartHostArgs<'a> {
       arguments: None, // required field
       node: None, // required field
       task_memory: 0,
+      cluster_file: None,
     }
   }
 }
@@ -31282,6 +34177,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StartHostBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(StartHost::VT_TASK_MEMORY, task_memory, 0);
   }
   #[inline]
+  pub fn add_cluster_file(&mut self, cluster_file: ::flatbuffers::WIPOffset<&'b  str>) {
+    self.fbb_.push_slot_always::<::flatbuffers::WIPOffset<_>>(StartHost::VT_CLUSTER_FILE, cluster_file);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StartHostBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StartHostBuilder {
@@ -31305,6 +34204,7 @@ impl ::core::fmt::Debug for StartHost<'_> {
       ds.field("arguments", &self.arguments());
       ds.field("node", &self.node());
       ds.field("task_memory", &self.task_memory());
+      ds.field("cluster_file", &self.cluster_file());
       ds.finish()
   }
 }
@@ -31314,6 +34214,7 @@ pub struct StartHostT {
   pub arguments: alloc::vec::Vec<u8>,
   pub node: alloc::boxed::Box<NodeT>,
   pub task_memory: u64,
+  pub cluster_file: Option<alloc::string::String>,
 }
 impl Default for StartHostT {
   fn default() -> Self {
@@ -31322,6 +34223,7 @@ impl Default for StartHostT {
       arguments: Default::default(),
       node: Default::default(),
       task_memory: 0,
+      cluster_file: None,
     }
   }
 }
@@ -31340,11 +34242,15 @@ impl StartHostT {
       x.pack(_fbb)
     });
     let task_memory = self.task_memory;
+    let cluster_file = self.cluster_file.as_ref().map(|x|{
+      _fbb.create_string(x)
+    });
     StartHost::create(_fbb, &StartHostArgs{
       job,
       arguments,
       node,
       task_memory,
+      cluster_file,
     })
   }
 }
@@ -31476,6 +34382,278 @@ impl RunTaskT {
     });
     RunTask::create(_fbb, &RunTaskArgs{
       task,
+    })
+  }
+}
+pub enum PollTaskOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+pub struct PollTask<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for PollTask<'a> {
+  type Inner = PollTask<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> PollTask<'a> {
+  pub const VT_LEASE: ::flatbuffers::VOffsetT = 4;
+  pub const VT_CANCELS: ::flatbuffers::VOffsetT = 6;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    PollTask { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PollTaskArgs
+  ) -> ::flatbuffers::WIPOffset<PollTask<'bldr>> {
+    let mut builder = PollTaskBuilder::new(_fbb);
+    builder.add_lease(args.lease);
+    builder.add_cancels(args.cancels);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PollTaskT {
+    let lease = self.lease();
+    let cancels = self.cancels();
+    PollTaskT {
+      lease,
+      cancels,
+    }
+  }
+
+  #[inline]
+  pub fn lease(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(PollTask::VT_LEASE, Some(0)).unwrap()}
+  }
+  #[inline]
+  pub fn cancels(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(PollTask::VT_CANCELS, Some(false)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for PollTask<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("lease", Self::VT_LEASE, false)?
+     .visit_field::<bool>("cancels", Self::VT_CANCELS, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PollTaskArgs {
+    pub lease: u64,
+    pub cancels: bool,
+}
+impl<'a> Default for PollTaskArgs {
+  #[inline]
+  fn default() -> Self {
+    PollTaskArgs {
+      lease: 0,
+      cancels: false,
+    }
+  }
+}
+
+pub struct PollTaskBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PollTaskBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_lease(&mut self, lease: u64) {
+    self.fbb_.push_slot::<u64>(PollTask::VT_LEASE, lease, 0);
+  }
+  #[inline]
+  pub fn add_cancels(&mut self, cancels: bool) {
+    self.fbb_.push_slot::<bool>(PollTask::VT_CANCELS, cancels, false);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PollTaskBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PollTaskBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<PollTask<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for PollTask<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("PollTask");
+      ds.field("lease", &self.lease());
+      ds.field("cancels", &self.cancels());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PollTaskT {
+  pub lease: u64,
+  pub cancels: bool,
+}
+impl Default for PollTaskT {
+  fn default() -> Self {
+    Self {
+      lease: 0,
+      cancels: false,
+    }
+  }
+}
+impl PollTaskT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<PollTask<'b>> {
+    let lease = self.lease;
+    let cancels = self.cancels;
+    PollTask::create(_fbb, &PollTaskArgs{
+      lease,
+      cancels,
+    })
+  }
+}
+pub enum PulseOffset {}
+#[derive(Copy, Clone, PartialEq)]
+
+/// It changes for as long as the task gets on.
+pub struct Pulse<'a> {
+  pub _tab: ::flatbuffers::Table<'a>,
+}
+
+impl<'a> ::flatbuffers::Follow<'a> for Pulse<'a> {
+  type Inner = Pulse<'a>;
+  #[inline]
+  unsafe fn follow(buf: &'a [u8], loc: usize) -> Self::Inner {
+    Self { _tab: unsafe { ::flatbuffers::Table::new(buf, loc) } }
+  }
+}
+
+impl<'a> Pulse<'a> {
+  pub const VT_COUNT: ::flatbuffers::VOffsetT = 4;
+
+  #[inline]
+  pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
+    Pulse { _tab: table }
+  }
+  #[allow(unused_mut)]
+  pub fn create<'bldr: 'args, 'args: 'mut_bldr, 'mut_bldr, A: ::flatbuffers::Allocator + 'bldr>(
+    _fbb: &'mut_bldr mut ::flatbuffers::FlatBufferBuilder<'bldr, A>,
+    args: &'args PulseArgs
+  ) -> ::flatbuffers::WIPOffset<Pulse<'bldr>> {
+    let mut builder = PulseBuilder::new(_fbb);
+    builder.add_count(args.count);
+    builder.finish()
+  }
+
+  pub fn unpack(&self) -> PulseT {
+    let count = self.count();
+    PulseT {
+      count,
+    }
+  }
+
+  #[inline]
+  pub fn count(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Pulse::VT_COUNT, Some(0)).unwrap()}
+  }
+}
+
+impl ::flatbuffers::Verifiable for Pulse<'_> {
+  #[inline]
+  fn run_verifier(
+    v: &mut ::flatbuffers::Verifier, pos: usize
+  ) -> Result<(), ::flatbuffers::InvalidFlatbuffer> {
+    v.visit_table(pos)?
+     .visit_field::<u64>("count", Self::VT_COUNT, false)?
+     .finish();
+    Ok(())
+  }
+}
+pub struct PulseArgs {
+    pub count: u64,
+}
+impl<'a> Default for PulseArgs {
+  #[inline]
+  fn default() -> Self {
+    PulseArgs {
+      count: 0,
+    }
+  }
+}
+
+pub struct PulseBuilder<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> {
+  fbb_: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>,
+  start_: ::flatbuffers::WIPOffset<::flatbuffers::TableUnfinishedWIPOffset>,
+}
+impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PulseBuilder<'a, 'b, A> {
+  #[inline]
+  pub fn add_count(&mut self, count: u64) {
+    self.fbb_.push_slot::<u64>(Pulse::VT_COUNT, count, 0);
+  }
+  #[inline]
+  pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> PulseBuilder<'a, 'b, A> {
+    let start = _fbb.start_table();
+    PulseBuilder {
+      fbb_: _fbb,
+      start_: start,
+    }
+  }
+  #[inline]
+  pub fn finish(self) -> ::flatbuffers::WIPOffset<Pulse<'a>> {
+    let o = self.fbb_.end_table(self.start_);
+    ::flatbuffers::WIPOffset::new(o.value())
+  }
+}
+
+impl ::core::fmt::Debug for Pulse<'_> {
+  fn fmt(&self, f: &mut ::core::fmt::Formatter<'_>) -> ::core::fmt::Result {
+    let mut ds = f.debug_struct("Pulse");
+      ds.field("count", &self.count());
+      ds.finish()
+  }
+}
+#[derive(Debug, Clone, PartialEq)]
+pub struct PulseT {
+  pub count: u64,
+}
+impl Default for PulseT {
+  fn default() -> Self {
+    Self {
+      count: 0,
+    }
+  }
+}
+impl PulseT {
+  pub fn pack<'b, A: ::flatbuffers::Allocator + 'b>(
+    &self,
+    _fbb: &mut ::flatbuffers::FlatBufferBuilder<'b, A>
+  ) -> ::flatbuffers::WIPOffset<Pulse<'b>> {
+    let count = self.count;
+    Pulse::create(_fbb, &PulseArgs{
+      count,
     })
   }
 }
@@ -31920,6 +35098,36 @@ impl<'a> RequestEnvelope<'a> {
       Request::SurveyShuffle => RequestT::SurveyShuffle(alloc::boxed::Box::new(
         self.request_as_survey_shuffle()
             .expect("Invalid union table, expected `Request::SurveyShuffle`.")
+            .unpack()
+      )),
+      Request::TakeJob => RequestT::TakeJob(alloc::boxed::Box::new(
+        self.request_as_take_job()
+            .expect("Invalid union table, expected `Request::TakeJob`.")
+            .unpack()
+      )),
+      Request::RecordJob => RequestT::RecordJob(alloc::boxed::Box::new(
+        self.request_as_record_job()
+            .expect("Invalid union table, expected `Request::RecordJob`.")
+            .unpack()
+      )),
+      Request::CancelJob => RequestT::CancelJob(alloc::boxed::Box::new(
+        self.request_as_cancel_job()
+            .expect("Invalid union table, expected `Request::CancelJob`.")
+            .unpack()
+      )),
+      Request::ListJobs => RequestT::ListJobs(alloc::boxed::Box::new(
+        self.request_as_list_jobs()
+            .expect("Invalid union table, expected `Request::ListJobs`.")
+            .unpack()
+      )),
+      Request::GetLaunch => RequestT::GetLaunch(alloc::boxed::Box::new(
+        self.request_as_get_launch()
+            .expect("Invalid union table, expected `Request::GetLaunch`.")
+            .unpack()
+      )),
+      Request::PollTask => RequestT::PollTask(alloc::boxed::Box::new(
+        self.request_as_poll_task()
+            .expect("Invalid union table, expected `Request::PollTask`.")
             .unpack()
       )),
       _ => RequestT::NONE,
@@ -33201,6 +36409,96 @@ impl<'a> RequestEnvelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_take_job(&self) -> Option<TakeJob<'a>> {
+    if self.request_type() == Request::TakeJob {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { TakeJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_record_job(&self) -> Option<RecordJob<'a>> {
+    if self.request_type() == Request::RecordJob {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { RecordJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_cancel_job(&self) -> Option<CancelJob<'a>> {
+    if self.request_type() == Request::CancelJob {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { CancelJob::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_list_jobs(&self) -> Option<ListJobs<'a>> {
+    if self.request_type() == Request::ListJobs {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { ListJobs::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_get_launch(&self) -> Option<GetLaunch<'a>> {
+    if self.request_type() == Request::GetLaunch {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { GetLaunch::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn request_as_poll_task(&self) -> Option<PollTask<'a>> {
+    if self.request_type() == Request::PollTask {
+      self.request().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { PollTask::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
@@ -33289,6 +36587,12 @@ impl ::flatbuffers::Verifiable for RequestEnvelope<'_> {
           Request::SetShuffleLimits => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SetShuffleLimits>>("Request::SetShuffleLimits", pos),
           Request::ListShuffles => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListShuffles>>("Request::ListShuffles", pos),
           Request::SurveyShuffle => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<SurveyShuffle>>("Request::SurveyShuffle", pos),
+          Request::TakeJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TakeJob>>("Request::TakeJob", pos),
+          Request::RecordJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<RecordJob>>("Request::RecordJob", pos),
+          Request::CancelJob => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<CancelJob>>("Request::CancelJob", pos),
+          Request::ListJobs => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ListJobs>>("Request::ListJobs", pos),
+          Request::GetLaunch => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<GetLaunch>>("Request::GetLaunch", pos),
+          Request::PollTask => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PollTask>>("Request::PollTask", pos),
           _ => Ok(()),
         }
      })?
@@ -33945,6 +37249,48 @@ impl ::core::fmt::Debug for RequestEnvelope<'_> {
             ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
+        Request::TakeJob => {
+          if let Some(x) = self.request_as_take_job() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::RecordJob => {
+          if let Some(x) = self.request_as_record_job() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::CancelJob => {
+          if let Some(x) = self.request_as_cancel_job() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::ListJobs => {
+          if let Some(x) = self.request_as_list_jobs() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::GetLaunch => {
+          if let Some(x) = self.request_as_get_launch() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Request::PollTask => {
+          if let Some(x) = self.request_as_poll_task() {
+            ds.field("request", &x)
+          } else {
+            ds.field("request", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
         _ => {
           let x: Option<()> = None;
           ds.field("request", &x)
@@ -34167,9 +37513,9 @@ impl<'a> ReplyEnvelope<'a> {
             .expect("Invalid union table, expected `Reply::JobRecord`.")
             .unpack()
       )),
-      Reply::JobProgress => ReplyT::JobProgress(alloc::boxed::Box::new(
-        self.reply_as_job_progress()
-            .expect("Invalid union table, expected `Reply::JobProgress`.")
+      Reply::JobList => ReplyT::JobList(alloc::boxed::Box::new(
+        self.reply_as_job_list()
+            .expect("Invalid union table, expected `Reply::JobList`.")
             .unpack()
       )),
       Reply::Claim => ReplyT::Claim(alloc::boxed::Box::new(
@@ -34220,6 +37566,16 @@ impl<'a> ReplyEnvelope<'a> {
       Reply::Surveyed => ReplyT::Surveyed(alloc::boxed::Box::new(
         self.reply_as_surveyed()
             .expect("Invalid union table, expected `Reply::Surveyed`.")
+            .unpack()
+      )),
+      Reply::Launch => ReplyT::Launch(alloc::boxed::Box::new(
+        self.reply_as_launch()
+            .expect("Invalid union table, expected `Reply::Launch`.")
+            .unpack()
+      )),
+      Reply::Pulse => ReplyT::Pulse(alloc::boxed::Box::new(
+        self.reply_as_pulse()
+            .expect("Invalid union table, expected `Reply::Pulse`.")
             .unpack()
       )),
       _ => ReplyT::NONE,
@@ -34560,13 +37916,13 @@ impl<'a> ReplyEnvelope<'a> {
 
   #[inline]
   #[allow(non_snake_case)]
-  pub fn reply_as_job_progress(&self) -> Option<JobProgress<'a>> {
-    if self.reply_type() == Reply::JobProgress {
+  pub fn reply_as_job_list(&self) -> Option<JobList<'a>> {
+    if self.reply_type() == Reply::JobList {
       self.reply().map(|t| {
        // Safety:
        // Created from a valid Table for this object
        // Which contains a valid union in this slot
-       unsafe { JobProgress::init_from_table(t) }
+       unsafe { JobList::init_from_table(t) }
      })
     } else {
       None
@@ -34723,6 +38079,36 @@ impl<'a> ReplyEnvelope<'a> {
     }
   }
 
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_launch(&self) -> Option<Launch<'a>> {
+    if self.reply_type() == Reply::Launch {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Launch::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
+  #[inline]
+  #[allow(non_snake_case)]
+  pub fn reply_as_pulse(&self) -> Option<Pulse<'a>> {
+    if self.reply_type() == Reply::Pulse {
+      self.reply().map(|t| {
+       // Safety:
+       // Created from a valid Table for this object
+       // Which contains a valid union in this slot
+       unsafe { Pulse::init_from_table(t) }
+     })
+    } else {
+      None
+    }
+  }
+
 }
 
 impl ::flatbuffers::Verifiable for ReplyEnvelope<'_> {
@@ -34754,7 +38140,7 @@ impl ::flatbuffers::Verifiable for ReplyEnvelope<'_> {
           Reply::Frozen => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Frozen>>("Reply::Frozen", pos),
           Reply::PartitionData => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<PartitionData>>("Reply::PartitionData", pos),
           Reply::JobRecord => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobRecord>>("Reply::JobRecord", pos),
-          Reply::JobProgress => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobProgress>>("Reply::JobProgress", pos),
+          Reply::JobList => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<JobList>>("Reply::JobList", pos),
           Reply::Claim => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Claim>>("Reply::Claim", pos),
           Reply::TaskResult => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<TaskResult>>("Reply::TaskResult", pos),
           Reply::Values => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Values>>("Reply::Values", pos),
@@ -34765,6 +38151,8 @@ impl ::flatbuffers::Verifiable for ReplyEnvelope<'_> {
           Reply::ShuffleReport => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<ShuffleReport>>("Reply::ShuffleReport", pos),
           Reply::Pushed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Pushed>>("Reply::Pushed", pos),
           Reply::Surveyed => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Surveyed>>("Reply::Surveyed", pos),
+          Reply::Launch => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Launch>>("Reply::Launch", pos),
+          Reply::Pulse => v.verify_union_variant::<::flatbuffers::ForwardsUOffset<Pulse>>("Reply::Pulse", pos),
           _ => Ok(()),
         }
      })?
@@ -34966,8 +38354,8 @@ impl ::core::fmt::Debug for ReplyEnvelope<'_> {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
           }
         },
-        Reply::JobProgress => {
-          if let Some(x) = self.reply_as_job_progress() {
+        Reply::JobList => {
+          if let Some(x) = self.reply_as_job_list() {
             ds.field("reply", &x)
           } else {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
@@ -35038,6 +38426,20 @@ impl ::core::fmt::Debug for ReplyEnvelope<'_> {
         },
         Reply::Surveyed => {
           if let Some(x) = self.reply_as_surveyed() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Launch => {
+          if let Some(x) = self.reply_as_launch() {
+            ds.field("reply", &x)
+          } else {
+            ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")
+          }
+        },
+        Reply::Pulse => {
+          if let Some(x) = self.reply_as_pulse() {
             ds.field("reply", &x)
           } else {
             ds.field("reply", &"InvalidFlatbuffer: Union discriminant does not match value.")

@@ -19,6 +19,7 @@ mod frame;
 #[allow(warnings, clippy::all, clippy::undocumented_unsafe_blocks)]
 mod generated;
 pub mod handshake;
+mod jobs;
 mod link;
 mod network;
 mod secret;

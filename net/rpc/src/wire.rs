@@ -2,12 +2,12 @@
 
 use crate::generated;
 use flatbuffers::{FlatBufferBuilder, VerifierOptions};
-use shardmill_base::limits::{LOT_BLOCKS, MESSAGE_BYTES_MAX};
+use shardmill_base::limits::{COUNTERS_MAX, LOT_BLOCKS, MESSAGE_BYTES_MAX};
 use shardmill_base::{BlockId, Error, ErrorKind, NodeId, Result, Token};
 use std::cell::Cell;
 use std::time::{SystemTime, UNIX_EPOCH};
 
-pub use generated::{Access, ChangeKind, Condition, Presence, Right, SafeMode};
+pub use generated::{Access, ChangeKind, Condition, JobState, Presence, Right, SafeMode};
 
 /// A message that asks for something.
 pub trait IsRequest: Into<Request> {
@@ -57,13 +57,14 @@ owned! {
     CopyOutcome, Deletion, Copy, DiskStatus, NodeStatus, MemberStatus, Layout, Trashed, Destination, Part,
     SmallBlock, Value, Change, Stamp,
     Worker, Source, Span, ShuffleUsage, HeldShuffle, ShuffleRule, ShuffleStatus, ApplicationStatus, Writer, CommittedMap,
-    ShuffleName, MapAttempt, Tally, PartitionTally, Cursor, Split, Stage, Plan, StageProgress, Broadcast, Task
+    ShuffleName, MapAttempt, Tally, PartitionTally, Cursor, Split, Stage, Plan, StageProgress, Task,
+    Program, Vacancy, TaskUsage, Counter, Reign
 }
 
 replies! {
     Done, Lease, Redirect, Member, Members, RaftReply, BackupPiece, Joined, Orders, Rebalancing, Status, Usage,
-    Entry, Listing, TrashListing, Block, Grant, Frozen, PartitionData, JobRecord, JobProgress, Claim, TaskResult,
-    Values, View, Key, Keys, Shuffle, ShuffleReport, Pushed, Surveyed
+    Entry, Listing, TrashListing, Block, Grant, Frozen, PartitionData, JobRecord, JobList, Claim, TaskResult,
+    Values, View, Key, Keys, Shuffle, ShuffleReport, Pushed, Surveyed, Launch, Pulse
 }
 
 requests! {
@@ -118,13 +119,19 @@ requests! {
     ReadPartitions => PartitionData,
     DropShuffle => Done,
     SubmitJob => Done,
-    FinishJob => Done,
+    TakeJob => JobRecord,
+    RecordJob => Done,
+    FinishJob => JobRecord,
+    CancelJob => JobRecord,
+    ListJobs => JobList,
     GetJob => JobRecord,
-    WatchJob => JobProgress,
+    WatchJob => JobRecord,
+    GetLaunch => Launch,
+    PollTask => Pulse,
     OfferTasks => Done,
     ClaimTask => Claim,
     RenewTask => Done,
-    FinishTask => Done,
+    FinishTask => Claim,
     EndJob => Done,
     StartHost => Done,
     RunTask => TaskResult,
@@ -210,6 +217,10 @@ pub fn revoked(principal: &str) -> Error {
     ErrorKind::Denied.because(format!("the access key {principal} has been revoked; ask for a new one"))
 }
 
+pub fn too_many_counters() -> Error {
+    ErrorKind::Invalid.because(format!("a stage may have {COUNTERS_MAX} counters"))
+}
+
 pub fn other_winners() -> Error {
     ErrorKind::Conflict.because("it was finalized with other winners; register it anew")
 }
@@ -222,13 +233,6 @@ pub fn over_shuffle_quota(application: Token) -> Error {
 /// The wall clock, as messages carry it.
 pub fn unix_ms() -> u64 {
     SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
-}
-
-impl Node {
-    /// One task's memory here, for a job that may use `job_memory` on each node. Zero sets no limit.
-    pub fn task_memory_within(&self, job_memory: u64) -> u64 {
-        if job_memory == 0 { self.task_memory } else { self.task_memory.min(job_memory / u64::from(self.slots.max(1))) }
-    }
 }
 
 impl BlockName {

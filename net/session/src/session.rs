@@ -207,7 +207,7 @@ impl Lease {
         self.token
     }
 
-    /// For a lease that a committed change has ended already.
+    /// For a lease that a committed change has ended or taken over already.
     pub fn ended(mut self) {
         self.held = false;
     }

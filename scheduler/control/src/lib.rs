@@ -5,7 +5,6 @@
 
 mod backup;
 mod duties;
-mod jobs;
 mod journal;
 mod log_store;
 mod members;

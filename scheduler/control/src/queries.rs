@@ -131,13 +131,13 @@ impl Query<'_> {
             }
             Request::GetShuffle(get) => self.shuffle(&get)?.into(),
             Request::ListShuffles(list) => {
-                let is_admin = |principal| state.keys.get(principal).is_ok_and(|key| key.has(wire::Right::Admin));
                 let is_shown = |id: Token| {
                     list.application.is_none_or(|wanted| wanted == id.0)
-                        && self.principal.is_none_or(|it| is_admin(it) || state.leases.is_held_by(id, it))
+                        && self.is_admin_or(|principal| state.leases.is_held_by(id, principal))
                 };
                 crate::shuffle_master::report(state, self.soft, is_shown).into()
             }
+            Request::ListJobs(_) => state.jobs.list(|submitter| self.is_admin_or(|it| submitter == Some(it))).into(),
             Request::GetJob(get) => state.jobs.record(Token(get.job))?.into(),
             other => return Err(wire::unsupported(&other)),
         })
@@ -154,6 +154,10 @@ impl Query<'_> {
         let object = layout.name.granted_object();
         layout.grant = Some(self.secret.grant_to(self.principal, &[], Access::Shuffle, object, SHUFFLE_GRANT_LIFE));
         Ok(layout)
+    }
+
+    fn is_admin_or(&self, owns: impl Fn(&str) -> bool) -> bool {
+        self.principal.is_none_or(|it| owns(it) || self.state.keys.get(it).is_ok_and(|key| key.has(wire::Right::Admin)))
     }
 
     fn may_see(&self, path: &str) -> bool {

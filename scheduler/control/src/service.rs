@@ -140,7 +140,7 @@ impl ControlPlane {
         let origin =
             envelope.origin.take().map_or_else(Origin::default, |it| Origin { node: NodeId(it.node), host: it.host });
         let mut reply = if is_logged(&envelope.request) {
-            self.as_leader(|state, soft| prepare(&mut envelope.request, state, soft))?;
+            self.as_leader(|state, soft| prepare(&mut envelope, state, soft))?;
             self.proposer.change(envelope).await?
         } else {
             // A block that a deposed leader has named is as good as any, and its close is checked in the log.
@@ -205,11 +205,12 @@ impl ControlPlane {
 }
 
 /// The part of a change that rests on soft state or on chance, which the log must not.
-fn prepare(request: &mut Request, state: &State, soft: &mut SoftState) -> Result<()> {
-    let (owner, parts) = match request {
+fn prepare(envelope: &mut wire::RequestEnvelope, state: &State, soft: &mut SoftState) -> Result<()> {
+    let principal = envelope.outsider().map(String::from);
+    let (owner, parts) = match &mut envelope.request {
         Request::CloseFile(close) => (close.lease, vec![&mut *close.part]),
         Request::KeepSource(keep) => (keep.lease, vec![&mut *keep.data, &mut *keep.index]),
-        Request::FinishJob(finish) => (finish.job, finish.output.iter_mut().collect()),
+        Request::FinishJob(finish) => (finish.report.job, finish.output.iter_mut().collect()),
         Request::RegisterShuffle(register) => {
             let wire::Shuffle { name, partitions, replicas, split_bytes, .. } = *register.shuffle;
             let workers = crate::shuffle_master::choose_workers(state, soft, &register.shuffle)?;
@@ -230,7 +231,7 @@ fn prepare(request: &mut Request, state: &State, soft: &mut SoftState) -> Result
         }
         Request::ChangeValues(changes) => return changes.check_size(),
         Request::SubmitJob(submit) => {
-            submit.proofs = None;
+            (submit.proofs, submit.plan.launch.submitter) = (None, principal);
             return Ok(());
         }
         Request::CreateKey(create) => {

@@ -34,6 +34,8 @@ pub struct SoftState {
     /// Why each address was last refused, and when.
     pub refusals: HashMap<String, (Instant, String)>,
     over_quota: Vec<u64>,
+    /// The jobs that the next node to call in is asked to coordinate.
+    vacancies: Vec<wire::Vacancy>,
     began: Instant,
     /// Nodes' silence is measured against this, not the clock, so a stalled leader blames nobody.
     latest_tick: Instant,
@@ -54,6 +56,7 @@ impl SoftState {
             contacts,
             refusals,
             over_quota: Vec::new(),
+            vacancies: Vec::new(),
             began: now,
             latest_tick: now,
             is_starting: true,
@@ -104,6 +107,8 @@ impl SoftState {
         self.refusals.retain(|_, (when, _)| now - *when < SILENCE_MAX);
         self.refresh_all(state);
         self.over_quota = crate::shuffle_master::over_quota(state, self);
+        self.vacancies =
+            state.vacancies(|node| self.healer.sites().get(&node).is_some_and(|site| site.is_up()), wire::unix_ms());
         self.terms.expired(&state.leases, now)
     }
 
@@ -222,6 +227,7 @@ impl SoftState {
             revoked_keys,
             drop_shuffles: Some(crate::shuffle_master::unneeded(state, &beat)),
             over_quota: Some(self.over_quota.clone()),
+            vacancies: Some(std::mem::take(&mut self.vacancies)),
             shuffle_disk_percent: state.shuffles.disk_percent(),
             ..self.orders(state, node)
         };

@@ -80,6 +80,10 @@ fn close(name: wire::BlockName, path: &str) -> wire::CloseFile {
     wire::CloseFile { lease: name.owner, keep_lease: false, destination, part }
 }
 
+fn plan() -> Box<wire::Plan> {
+    Box::new(wire::Plan { name: "job".into(), ..<_>::default() })
+}
+
 #[tokio::test]
 async fn a_retried_change_takes_effect_once_with_the_first_answer() {
     let member = Member::start(None).await;
@@ -93,8 +97,8 @@ async fn a_retried_change_takes_effect_once_with_the_first_answer() {
         close(wire::BlockName { owner: file, serial: 1 }, "/a").into(),
         wire::Rename { from: "/a".into(), to: "/b".into(), replace: false }.into(),
         wire::Remove { path: "/b".into(), ..<_>::default() }.into(),
-        wire::SubmitJob { lease: job, ..<_>::default() }.into(),
-        wire::FinishJob { job, ..<_>::default() }.into(),
+        wire::SubmitJob { lease: job, plan: plan(), ..<_>::default() }.into(),
+        wire::FinishJob { report: Box::new(wire::RecordJob { job, ..<_>::default() }), ..<_>::default() }.into(),
     ];
     for (change, sequence) in changes.iter().zip((1..).step_by(2)) {
         for _ in 0..2 {
@@ -140,7 +144,7 @@ async fn a_block_is_deleted_only_when_no_writer_file_trash_or_job_owns_it() {
     member.call(wire::Remove { path: "/a".into(), ..<_>::default() }).await.unwrap();
     member.call(wire::EmptyTrash { age_ms: 60_000 }).await.unwrap();
     assert_eq!(deletes().await, [unused]);
-    member.call(wire::SubmitJob { lease: job, plan: <_>::default(), inputs: vec![kept], proofs: None }).await.unwrap();
+    member.call(wire::SubmitJob { lease: job, plan: plan(), inputs: vec![kept], ..<_>::default() }).await.unwrap();
     member.call(wire::EmptyTrash { age_ms: 0 }).await.unwrap();
     assert_eq!(deletes().await, [unused]);
     member.call(wire::ReleaseLease { token: job }).await.unwrap();

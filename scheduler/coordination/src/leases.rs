@@ -56,6 +56,19 @@ impl Leases {
         Ok(self.last)
     }
 
+    /// Makes a lease that has nothing under it a session of its own, which never expires.
+    pub fn detach(&mut self, token: Token) -> Result<()> {
+        let principal = self.sessions[&self.session_of(token)?].principal.clone();
+        let lease = self.held.get_mut(&token).expect("it has a session");
+        let Some(parent) = lease.parent.take_if(|_| lease.children.is_empty()) else {
+            return Err(ErrorKind::Invalid.because(format!("lease {token} is a session, or has others under it")));
+        };
+        lease.session = token;
+        self.held.get_mut(&parent).expect("a parent outlasts its children").children.remove(&token);
+        self.sessions.insert(token, Session { term: Duration::MAX, principal });
+        Ok(())
+    }
+
     /// Ends a lease and all under it, and returns those that were in force.
     pub fn end(&mut self, token: Token) -> Vec<Token> {
         self.sessions.remove(&token);

@@ -1,241 +1,313 @@
-//! One job's coordinator: runs the plan's stages in order, then commits the outcome under its lease.
+//! One job's coordinator: runs the plan's stages, does lost work again, and commits the outcome under its lease.
 
-use crate::stage_plan::{self, Share};
-use crate::tasks::{Claim, TaskLeases, Tasks};
-use shardmill_base::limits::RESERVED_VALUES;
-use shardmill_base::{Context, ErrorKind, NodeId, Result, Token};
+use crate::recovery::{self, Standing};
+use crate::sites::Sites;
+use crate::stage_plan;
+use crate::stages::{Setback, Stages};
+use futures::StreamExt;
+use futures::future::{join_all, try_join_all};
+use futures::stream::FuturesUnordered;
+use shardmill_base::{Error, ErrorKind, NodeId, Result, Token};
 use shardmill_client::shuffle::{Application, Shuffle, ShuffleOptions};
-use shardmill_rpc::wire;
+use shardmill_rpc::{Call, wire};
 use shardmill_session::Control;
-use std::sync::{Arc, Mutex};
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::{Arc, Mutex, MutexGuard};
 use std::time::{Duration, Instant};
 use tokio::sync::{Notify, SetOnce};
+use tokio::time::{sleep, timeout};
 
-const TICK: Duration = Duration::from_millis(250);
-const ASK_AGAIN_MS: u32 = 20;
+pub const TICK: Duration = Duration::from_millis(250);
+const SITES_INTERVAL: Duration = Duration::from_secs(1);
+/// A finished stage is recorded at the next tick, and a longer log after this long.
+const RECORD_INTERVAL: Duration = Duration::from_secs(3);
 /// How long a watcher waits for the job to end before it gets progress instead.
 const PROGRESS_INTERVAL: Duration = Duration::from_millis(100);
-
-struct RunningStage {
-    index: usize,
-    /// What all its tasks share.
-    common: wire::Task,
-    shares: Vec<Share>,
-    tasks: Tasks,
-    /// Each task's winning attempt, and its result.
-    results: Vec<Option<(u32, wire::TaskResult)>>,
-    /// Set by the last result, or by the first failure that no retry can mend.
-    outcome: Option<Result<()>>,
-}
-
-#[derive(Default)]
-struct FinishedStage {
-    shuffle: Option<(Shuffle, Vec<wire::Tally>)>,
-    results: Vec<wire::TaskResult>,
-}
-
-#[derive(Default)]
-struct Live {
-    stage: Option<RunningStage>,
-    progress: Vec<wire::StageProgress>,
-}
+/// How long a finished stage's output may take to answer before it counts as lost.
+const AUDIT_PATIENCE: Duration = Duration::from_secs(10);
+const NO_NODE_PATIENCE: Duration = Duration::from_secs(30);
+/// Of one coordinator, and of one stage's lost maps.
+const LOSSES_MAX: u32 = 8;
 
 pub struct Coordinator {
-    job: Token,
+    pub reign: wire::Reign,
+    pub plan: wire::Plan,
+    /// Fenced by its lease.
     control: Control,
     address: String,
-    live: Mutex<Live>,
-    /// A stage has ended, or has a task to offer again.
-    changed: Notify,
-    /// The output's parts, once the job's record holds its outcome.
-    committed: SetOnce<Result<Vec<wire::Part>>>,
+    record: wire::JobRecord,
+    stages: Mutex<Stages>,
+    /// There are tasks to offer.
+    pub has_news: Notify,
+    /// The job's last record, or why this coordinator has given way.
+    outcome: SetOnce<Result<wire::JobRecord>>,
+}
+
+/// What finished stages have left.
+struct Results {
+    standings: Vec<Standing>,
+    channels: BTreeMap<u32, (Shuffle, Vec<wire::Tally>)>,
+    output: Vec<wire::Part>,
+}
+
+impl From<Error> for Setback {
+    fn from(error: Error) -> Self {
+        match error.kind {
+            ErrorKind::DataLost | ErrorKind::Corrupt | ErrorKind::Unreachable => Self::Loss(None, error),
+            _ => Self::Fatal(error),
+        }
+    }
+}
+
+async fn sites(control: &Control) -> Result<Arc<Sites>> {
+    Ok(Arc::new(Sites::new(control.call(wire::GetStatus {}).await?.nodes)))
 }
 
 impl Coordinator {
-    pub fn new(job: Token, control: Control, address: String) -> Arc<Self> {
-        Arc::new(Self {
-            job,
-            control,
-            address,
-            live: Mutex::default(),
-            changed: Notify::new(),
-            committed: SetOnce::new(),
-        })
+    /// Fails if another node was quicker.
+    pub async fn take(control: Control, node: wire::Node, vacancy: wire::Vacancy) -> Result<Arc<Self>> {
+        let (wire::Vacancy { job, replaces }, session) = (vacancy, control.session().await?.0);
+        let take = wire::TakeJob { job, replaces, node: node.id, address: node.address.clone(), session };
+        let (record, sites) = futures::join!(control.call(take), sites(&control));
+        let mut record = record?;
+        let (plan, report) = (*record.plan.take().unwrap_or_default(), std::mem::take(&mut record.report));
+        Ok(Arc::new(Self {
+            reign: wire::Reign { job, coordinator: record.coordinator_lease },
+            control: control.fenced_by(Token(record.coordinator_lease)),
+            address: node.address,
+            stages: Mutex::new(Stages::new(sites.unwrap_or_default(), plan.attempts, *report)),
+            plan,
+            record,
+            has_news: Notify::new(),
+            outcome: SetOnce::new(),
+        }))
     }
 
-    #[tracing::instrument(name = "coordinator", skip_all, fields(job = %self.job))]
-    pub async fn run(self: Arc<Self>) {
-        let _ = self.committed.set(self.coordinate().await);
+    fn job(&self) -> Token {
+        Token(self.reign.job)
     }
 
-    async fn coordinate(&self) -> Result<Vec<wire::Part>> {
-        let job = self.job.0;
-        let lock = self.control.try_lock(&format!("{RESERVED_VALUES}/coordinators/{}", self.job)).await?;
-        let Some(plan) = self.control.call(wire::GetJob { job }).await?.plan else {
-            return Err(ErrorKind::Conflict.because(format!("job {} has ended already", self.job)));
+    pub fn stages(&self) -> MutexGuard<'_, Stages> {
+        self.stages.lock().unwrap()
+    }
+
+    #[tracing::instrument(name = "coordinator", skip_all, fields(job = %self.job()))]
+    pub async fn run(&self) {
+        let outcome = tokio::select! {
+            outcome = self.run_stages() => outcome,
+            error = self.keep_in_touch() => Err(error),
+            never = self.offer_tasks() => never,
         };
-        let nodes = self.control.live_nodes().await?;
-        let (output, failure) = match self.run_stages(&plan, &nodes).await {
-            Ok(output) => (output, None),
-            Err(error) => (Vec::new(), Some(Box::new(error.into()))),
-        };
-        self.live.lock().unwrap().stage = None;
-        self.tell(&nodes, wire::EndJob { job }).await;
-        lock.control().call(wire::FinishJob { job, output: output.clone(), failure }).await?;
-        Ok(output)
+        self.stages().end_all();
+        let (output, failure) =
+            outcome.map_or_else(|error| (Vec::new(), Some(Box::new(error.into()))), |it| (it, None));
+        let finish = wire::FinishJob { report: self.stages().report(self.job()), output, failure };
+        let mut record = self.control.call(finish.clone()).await;
+        while record.as_ref().is_err_and(|error| error.kind == ErrorKind::Unreachable) {
+            record = self.control.call(finish.clone()).await;
+        }
+        // If it was refused, the job is another coordinator's now.
+        if record.is_ok() {
+            let all = self.stages().tasks.sites().all().collect();
+            self.tell(all, wire::EndJob { job: self.reign.job }).await;
+        }
+        let _ = self.outcome.set(record);
     }
 
     /// Nobody waits for the answers: an offer is repeated, and heartbeats end a job that a node did not hear of.
-    async fn tell(&self, nodes: &[wire::Node], request: impl wire::IsRequest + Clone) {
-        for node in nodes {
-            drop(self.control.network().control(&node.address).send(shardmill_rpc::Call::from(request.clone())).await);
+    async fn tell(&self, nodes: Vec<NodeId>, request: impl wire::IsRequest + Clone) {
+        let sites = self.stages().tasks.sites().clone();
+        for node in nodes.into_iter().filter_map(|node| sites.get(node)) {
+            drop(self.control.network().control(&node.address).send(Call::from(request.clone())).await);
         }
     }
 
-    async fn run_stages(&self, plan: &wire::Plan, nodes: &[wire::Node]) -> Result<Vec<wire::Part>> {
-        let not_started = |stage: &wire::Stage| wire::StageProgress { name: stage.name.clone(), ..<_>::default() };
-        self.live.lock().unwrap().progress = plan.stages.iter().map(not_started).collect();
-        let (mut finished, mut output) = (Vec::new(), Vec::new());
-        for stage in &plan.stages {
-            let started = Instant::now();
-            let done = self.run_stage(plan, stage, &finished, nodes).await?;
-            tracing::debug!(stage = stage.name, tasks = done.results.len(), took = ?started.elapsed(), "stage finished");
-            if stage.writes_output {
-                output.extend(done.results.iter().map(|result| (*result.output).clone()));
+    async fn offer_tasks<Never>(&self) -> Never {
+        let offer = wire::OfferTasks { reign: self.reign, address: self.address.clone(), priority: self.plan.priority };
+        loop {
+            let _ = timeout(TICK, self.has_news.notified()).await;
+            let nodes = {
+                let mut stages = self.stages();
+                stages.tick(Instant::now());
+                if self.plan.speculates {
+                    stages.tasks.speculate(Instant::now());
+                }
+                stages.tasks.offers(&mut fastrand::Rng::new())
+            };
+            self.tell(nodes, offer.clone()).await;
+        }
+    }
+
+    /// Records the job's progress, and follows the nodes. Returns why the job cannot go on here.
+    async fn keep_in_touch(&self) -> Error {
+        let marks = || {
+            let stages = self.stages();
+            (Vec::from_iter(stages.progress.iter().map(|it| (it.is_done, it.runs))), stages.log_length())
+        };
+        let (mut recorded, [mut recorded_at, mut looked_at, mut had_nodes_at]) = (marks(), [Instant::now(); 3]);
+        // A job that can do nothing again has no successor, and no other node.
+        if self.plan.attempts <= 1 {
+            return std::future::pending().await;
+        }
+        loop {
+            sleep(TICK).await;
+            let present = marks();
+            if present.0 != recorded.0 || (present.1 != recorded.1 && recorded_at.elapsed() > RECORD_INTERVAL) {
+                let report = *self.stages().report(self.job());
+                match self.control.call(report).await {
+                    Ok(_) => (recorded, recorded_at) = (present, Instant::now()),
+                    Err(error) if error.kind == ErrorKind::Fenced => return error,
+                    Err(_) => {}
+                }
             }
-            finished.push(done);
+            if looked_at.elapsed() > SITES_INTERVAL
+                && let Ok(sites) = sites(&self.control).await
+            {
+                looked_at = Instant::now();
+                if !sites.usable.is_empty() {
+                    had_nodes_at = looked_at;
+                } else if had_nodes_at.elapsed() > NO_NODE_PATIENCE {
+                    return ErrorKind::Unreachable.because("no node is left to run the job's tasks");
+                }
+                self.stages().tasks.set_sites(sites);
+            }
         }
-        Ok(output)
     }
 
+    async fn run_stages(&self) -> Result<Vec<wire::Part>> {
+        recovery::check(&self.plan)?;
+        let mut results = self.inherit().await;
+        for losses in 1.. {
+            let (channel, cause) = match self.advance(&mut results).await {
+                Ok(()) => break,
+                Err(Setback::Loss(channel, cause)) if self.plan.attempts > 1 && losses < LOSSES_MAX => (channel, cause),
+                Err(Setback::Loss(_, error) | Setback::Fatal(error)) => return Err(error),
+            };
+            self.stages().end_all();
+            self.stages().note(format_args!("some work is lost: {cause}"));
+            channel.map(|channel| results.channels.remove(&channel));
+            self.audit(&mut results).await;
+        }
+        Ok(results.output)
+    }
+
+    /// The stages that an earlier coordinator finished, where their output is still there.
+    async fn inherit(&self) -> Results {
+        let standings = vec![Standing::ToRun; self.plan.stages.len()];
+        let mut results = Results { standings, channels: BTreeMap::new(), output: Vec::new() };
+        if self.record.coordinators == 1 {
+            return results;
+        }
+        self.stages().note(format_args!("{} has taken the job over", self.address));
+        let recorded = self.stages().progress.clone();
+        for ((stage, recorded), standing) in self.plan.stages.iter().zip(recorded).zip(&mut results.standings) {
+            if recorded.is_done && !stage.writes_output {
+                *standing = Standing::Done;
+                for (&channel, generation) in stage.writes.iter().zip(recorded.generations) {
+                    let found = Shuffle::find(&self.control, self.job(), channel.into()).await.ok();
+                    let same = found.filter(|shuffle| shuffle.layout().name.generation == generation);
+                    results.channels.extend(same.map(|shuffle| (channel, (shuffle, Vec::new()))));
+                }
+            }
+        }
+        self.audit(&mut results).await;
+        results
+    }
+
+    /// Finds out which channels can still be read, and so which stages must run again.
+    async fn audit(&self, Results { standings, channels, .. }: &mut Results) {
+        let sites = sites(&self.control).await.unwrap_or_else(|_| self.stages().tasks.sites().clone());
+        self.stages().tasks.set_sites(sites.clone());
+        let measure = async |(channel, (shuffle, _)): (u32, (Shuffle, Vec<wire::Tally>))| {
+            let shuffle = Some(shuffle).filter(|it| !sites.lack_part_of(it.layout()))?;
+            let sizes = timeout(AUDIT_PATIENCE, shuffle.sizes()).await.ok()?.ok()?;
+            Some((channel, (shuffle, sizes)))
+        };
+        *channels = join_all(std::mem::take(channels).into_iter().map(measure)).await.into_iter().flatten().collect();
+        for (stage, standing) in self.plan.stages.iter().zip(&mut *standings) {
+            if *standing == Standing::Done && !stage.writes.iter().all(|channel| channels.contains_key(channel)) {
+                *standing = Standing::Lost;
+            }
+        }
+        recovery::revise(&self.plan.stages, standings);
+        for (progress, standing) in self.stages().progress.iter_mut().zip(&*standings) {
+            progress.is_done = *standing != Standing::ToRun;
+        }
+    }
+
+    /// Runs each stage that has yet to finish, as soon as it can start.
+    async fn advance(&self, results: &mut Results) -> Result<(), Setback> {
+        let (stages, mut started, mut running) = (&self.plan.stages, BTreeSet::new(), FuturesUnordered::new());
+        loop {
+            for index in (0..stages.len()).filter(|&it| recovery::is_ready(stages, &results.standings, it)) {
+                if started.insert(index) {
+                    let channel = |channel| &results.channels[&channel];
+                    let reads = stages[index].reads.iter().map(|&it| channel(it)).map(|it| (it.0.layout(), &it.1[..]));
+                    let shares = stage_plan::shares(&stages[index], &reads.collect::<Vec<_>>());
+                    let inputs = stages[index].inputs().map(|it| channel(it).0.layout().clone()).collect();
+                    running.push(async move { (index, self.run_stage(index as u32, inputs, shares).await) });
+                }
+            }
+            let Some((index, written)) = running.next().await else { return Ok(()) };
+            let (written, mut live) = (written?, self.stages());
+            let (output, progress) = (live.end(index as u32), &mut live.progress[index]);
+            progress.usage.spilled_bytes += written.iter().map(|(shuffle, _)| shuffle.spilled_bytes()).sum::<u64>();
+            progress.generations = written.iter().map(|(shuffle, _)| shuffle.layout().name.generation).collect();
+            (progress.is_done, results.standings[index]) = (true, Standing::Done);
+            tracing::debug!(
+                stage = progress.name,
+                tasks = progress.tasks,
+                micros = progress.elapsed_micros,
+                "finished"
+            );
+            results.channels.extend(stages[index].writes.iter().copied().zip(written));
+            if stages[index].writes_output {
+                results.output = output;
+            }
+        }
+    }
+
+    /// Returns the channels that it has written, and what their partitions hold.
     async fn run_stage(
         &self,
-        plan: &wire::Plan,
-        stage: &wire::Stage,
-        finished: &[FinishedStage],
-        nodes: &[wire::Node],
-    ) -> Result<FinishedStage> {
-        let index = finished.len();
-        let unknown = |from| ErrorKind::Invalid.because(format!("stage {} cannot read from stage {from}", stage.name));
-        let mut common = wire::Task { stage: index as u32, ..<_>::default() };
-        for &from in &stage.broadcasts_from {
-            let results = &finished.get(from as usize).ok_or_else(|| unknown(from))?.results;
-            common
-                .broadcasts
-                .extend(results.iter().map(|result| wire::Broadcast { stage: from, data: result.broadcast.clone() }));
-        }
-        let shares = match stage.shuffle_from {
-            None => stage_plan::of_splits(&stage.splits),
-            Some(from) => {
-                let (input, tallies) =
-                    finished.get(from as usize).and_then(|it| it.shuffle.as_ref()).ok_or_else(|| unknown(from))?;
-                common.input = Some(Box::new(input.layout().clone()));
-                stage_plan::of_partitions(input.layout(), tallies, stage.task_bytes)
-            }
+        index: u32,
+        mut shuffles: Vec<wire::Shuffle>,
+        shares: Vec<stage_plan::Share>,
+    ) -> Result<Vec<(Shuffle, Vec<wire::Tally>)>, Setback> {
+        let (application, started) = (Application::of_job(&self.control, self.job()), Instant::now());
+        let register = |&channel: &u32| {
+            let (partitions, replicas) = (self.plan.channels[channel as usize], self.plan.shuffle_replicas.max(1));
+            application.shuffle(channel.into(), ShuffleOptions { replicas, ..ShuffleOptions::new(partitions) })
         };
-        let mut written = None;
-        if stage.partitions > 0 {
-            let application = Application::under(&self.control, self.job, &plan.name, None).await?;
-            let shuffle =
-                written.insert(application.shuffle(index as u64, ShuffleOptions::new(stage.partitions)).await?);
-            common.output = Some(Box::new(shuffle.layout().clone()));
-        }
-        self.start_stage(index, common, shares, nodes, plan.attempts.into());
-
-        let (attempts, results): (Vec<_>, Vec<_>) = self.finish_stage(nodes).await?.into_iter().unzip();
-        let Some(mut shuffle) = written else { return Ok(FinishedStage { shuffle: None, results }) };
-        let winners: Vec<_> = (0..).zip(attempts).map(|(map, attempt)| wire::MapAttempt { map, attempt }).collect();
-        let tallies = shuffle.finalize(&winners).await.context(|| format!("stage {}", stage.name))?;
-        Ok(FinishedStage { shuffle: Some((shuffle, tallies)), results })
-    }
-
-    fn start_stage(&self, index: usize, common: wire::Task, shares: Vec<Share>, nodes: &[wire::Node], attempts: u32) {
-        let live = &mut *self.live.lock().unwrap();
-        let progress = &mut live.progress[index];
-        (progress.tasks, progress.bytes) = (shares.len() as u32, shares.iter().map(|share| share.bytes).sum());
-        let leases = live.stage.take().map_or_else(TaskLeases::default, |earlier| earlier.tasks.leases);
-        let slots: Vec<_> = nodes.iter().map(|node| (NodeId(node.id), node.slots)).collect();
-        let tasks = Tasks::new(
-            leases,
-            shares.iter().map(|share| share.holders.clone()).collect(),
-            &slots,
-            attempts,
-            Instant::now(),
-        );
-        let (results, outcome) = (vec![None; shares.len()], shares.is_empty().then_some(Ok(())));
-        live.stage = Some(RunningStage { index, common, shares, tasks, results, outcome });
-    }
-
-    /// Offers the running stage's tasks until each has a result.
-    async fn finish_stage(&self, nodes: &[wire::Node]) -> Result<Vec<(u32, wire::TaskResult)>> {
-        loop {
-            let has_waiting = {
-                let mut live = self.live.lock().unwrap();
-                let stage = live.stage.as_mut().expect("a stage is running");
-                if let Some(outcome) = stage.outcome.clone() {
-                    return outcome.map(|()| stage.results.drain(..).flatten().collect());
-                }
-                stage.tasks.expire(Instant::now())?;
-                stage.tasks.has_waiting()
-            };
-            if has_waiting {
-                self.tell(nodes, wire::OfferTasks { job: self.job.0, coordinator: self.address.clone() }).await;
+        let written = try_join_all(self.plan.stages[index as usize].writes.iter().map(register)).await?;
+        shuffles.extend(written.iter().map(|shuffle| shuffle.layout().clone()));
+        let mut ending = self.stages().start(index, shuffles, shares, started);
+        for _ in 0..LOSSES_MAX {
+            self.has_news.notify_one();
+            ending.await.expect("a running stage keeps its sender")?;
+            let winners = self.stages().winners(index);
+            let lost = try_join_all(written.iter().map(|shuffle| shuffle.lost_maps(&winners))).await?;
+            let lost = Vec::from_iter(BTreeSet::from_iter(lost.concat()));
+            if lost.is_empty() || self.plan.attempts <= 1 {
+                let finalize = async |mut it: Shuffle| it.finalize(&winners).await.map(|sizes| (it, sizes));
+                return Ok(try_join_all(written.into_iter().map(finalize)).await?);
             }
-            let _ = tokio::time::timeout(TICK, self.changed.notified()).await;
+            let mut stages = self.stages();
+            stages.note(format_args!(
+                "stage {}: the output of {} of {} tasks is lost",
+                index + 1,
+                lost.len(),
+                winners.len()
+            ));
+            ending = stages.rerun(index, &lost);
+        }
+        Err(ErrorKind::DataLost.because(format!("stage {} keeps losing its output", index + 1)).into())
+    }
+
+    pub async fn watch(&self) -> Result<wire::JobRecord> {
+        match timeout(PROGRESS_INTERVAL, self.outcome.wait()).await {
+            Ok(outcome) => outcome.clone(),
+            Err(_) => Ok(wire::JobRecord { report: self.stages().report(self.job()), ..self.record.clone() }),
         }
     }
-
-    pub fn claim(&self, node: NodeId) -> wire::Claim {
-        let mut live = self.live.lock().unwrap();
-        let Some(stage) = live.stage.as_mut().filter(|stage| stage.outcome.is_none()) else { return <_>::default() };
-        match stage.tasks.claim(node, Instant::now()) {
-            Claim::NoneLeft => wire::Claim::default(),
-            Claim::AskAgain => wire::Claim { task: None, retry_ms: ASK_AGAIN_MS },
-            Claim::Run(lease, attempt) => {
-                let wire::Task { stage: index, input, output, broadcasts, .. } = stage.common.clone();
-                let (id, own) = (
-                    wire::MapAttempt { map: attempt.task, attempt: attempt.number },
-                    &stage.shares[attempt.task as usize],
-                );
-                let task =
-                    wire::Task { lease: lease.0, stage: index, id, input, output, broadcasts, ..own.task.clone() };
-                wire::Claim { task: Some(Box::new(task)), retry_ms: 0 }
-            }
-        }
-    }
-
-    pub fn renew(&self, lease: Token) -> Result<()> {
-        self.live.lock().unwrap().stage.as_mut().ok_or_else(no_stage)?.tasks.renew(lease, Instant::now())
-    }
-
-    pub fn finish_task(&self, finish: wire::FinishTask) -> Result<()> {
-        let live = &mut *self.live.lock().unwrap();
-        let stage = live.stage.as_mut().filter(|stage| stage.outcome.is_none()).ok_or_else(no_stage)?;
-        let (attempt, progress) = (stage.tasks.end(Token(finish.lease))?, &mut live.progress[stage.index]);
-        if let Some(result) = finish.result {
-            stage.results[attempt.task as usize] = Some((attempt.number, *result));
-            progress.tasks_done += 1;
-            progress.tasks_local += u32::from(stage.tasks.is_local(&attempt));
-            progress.bytes_done += stage.shares[attempt.task as usize].bytes;
-            if progress.tasks_done < progress.tasks {
-                return Ok(());
-            }
-            stage.outcome = Some(Ok(()));
-        } else {
-            stage.outcome = stage.tasks.retry(attempt, (*finish.failure.unwrap_or_default()).into()).err().map(Err);
-        }
-        self.changed.notify_one();
-        Ok(())
-    }
-
-    pub async fn watch(&self) -> Result<wire::JobProgress> {
-        let committed =
-            tokio::time::timeout(PROGRESS_INTERVAL, self.committed.wait()).await.ok().cloned().transpose()?;
-        let stages = self.live.lock().unwrap().progress.clone();
-        Ok(wire::JobProgress { stages, finished: committed.is_some(), output: committed.unwrap_or_default() })
-    }
-}
-
-fn no_stage() -> shardmill_base::Error {
-    ErrorKind::Fenced.because("the task's stage has ended")
 }

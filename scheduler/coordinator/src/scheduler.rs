@@ -1,7 +1,12 @@
 //! A node's part in every job: the coordinators that it runs, and the jobs that use its slots.
 
 use crate::coordinator::Coordinator;
-use crate::slots::{Guest, Launcher, Slots};
+use crate::guest::Home;
+use crate::hosts::{Hosts, Launcher};
+use crate::queue::Sharing;
+use crate::slots::Slots;
+use futures::FutureExt;
+use futures::future::{BoxFuture, Shared};
 use shardmill_base::{ErrorKind, NodeId, Result, Token};
 use shardmill_rpc::wire::{self, Reply, Request};
 use shardmill_session::Control;
@@ -9,79 +14,110 @@ use std::collections::HashMap;
 use std::sync::{Arc, Mutex};
 use tokio_util::task::AbortOnDropHandle;
 
-type Running<T> = Mutex<HashMap<Token, (Arc<T>, AbortOnDropHandle<()>)>>;
+type Taking = Shared<BoxFuture<'static, Result<Arc<Coordinator>>>>;
+
+/// This node's try for a vacancy, and its coordinator if that succeeded.
+struct Post {
+    replaces: u64,
+    taking: Taking,
+    _running: AbortOnDropHandle<()>,
+}
+
+impl Post {
+    fn coordinator(&self) -> Option<&Arc<Coordinator>> {
+        self.taking.peek()?.as_ref().ok()
+    }
+
+    fn lease(&self) -> Option<Token> {
+        self.coordinator().map(|it| Token(it.reign.coordinator))
+    }
+}
 
 pub struct Scheduler {
     slots: Arc<Slots>,
-    /// Each stays until its job's lease ends, so that the submitter can fetch the outcome.
-    coordinators: Running<Coordinator>,
-    guests: Running<Guest>,
-}
-
-fn find_or_start<T, F>(
-    running: &Running<T>,
-    job: u64,
-    new: impl FnOnce(Token) -> Arc<T>,
-    run: fn(Arc<T>) -> F,
-) -> Arc<T>
-where
-    F: Future<Output = ()> + Send + 'static,
-{
-    let start = || {
-        let started = new(Token(job));
-        (started.clone(), AbortOnDropHandle::new(tokio::spawn(run(started))))
-    };
-    running.lock().unwrap().entry(Token(job)).or_insert_with(start).0.clone()
+    /// Each stays until its own lease or its job's ends.
+    posts: Mutex<HashMap<Token, Post>>,
+    _serving: Vec<AbortOnDropHandle<()>>,
 }
 
 impl Scheduler {
-    pub fn new(control: Control, node: wire::Node, launcher: Launcher) -> Self {
-        Self { slots: Slots::new(control, node, launcher), coordinators: Mutex::default(), guests: Mutex::default() }
+    pub fn new(control: Control, node: wire::Node, launcher: Box<dyn Launcher>, sharing: Sharing) -> Self {
+        let slots = Arc::new(Slots::new(Home { control, node, hosts: Hosts::new(launcher) }, sharing));
+        let serving = (0..slots.home.node.slots).map(|_| AbortOnDropHandle::new(tokio::spawn(slots.clone().serve())));
+        Self { _serving: serving.collect(), slots, posts: Mutex::default() }
     }
 
     pub fn serves(request: &Request) -> bool {
         use Request::*;
-        matches!(request, WatchJob(_) | OfferTasks(_) | ClaimTask(_) | RenewTask(_) | FinishTask(_))
+        matches!(request, WatchJob(_) | OfferTasks(_) | GetLaunch(_) | ClaimTask(_) | RenewTask(_) | FinishTask(_))
     }
 
     pub async fn handle(&self, request: Request) -> Result<Reply> {
-        match request {
+        Ok(match request {
             Request::WatchJob(watch) => {
-                let new = |job| Coordinator::new(job, self.slots.control.clone(), self.slots.node.address.clone());
-                find_or_start(&self.coordinators, watch.job, new, Coordinator::run).watch().await.map(Into::into)
+                self.apply_for(wire::Vacancy { job: watch.job, replaces: 0 }).await?.watch().await?.into()
             }
             Request::OfferTasks(offer) => {
-                let new = |job| self.slots.admit(job, offer.coordinator.clone());
-                find_or_start(&self.guests, offer.job, new, Guest::run).offered.notify_waiters();
-                Ok(().into())
+                self.slots.offer(&offer);
+                ().into()
             }
-            Request::ClaimTask(claim) => Ok(self.coordinator(claim.job)?.claim(NodeId(claim.node)).into()),
-            Request::RenewTask(renew) => self.coordinator(renew.job)?.renew(Token(renew.lease)).map(Into::into),
-            Request::FinishTask(finish) => self.coordinator(finish.job)?.finish_task(*finish).map(Into::into),
-            other => Err(wire::unsupported(&other)),
+            Request::GetLaunch(get) => (*self.coordinator(get.reign)?.plan.launch).clone().into(),
+            Request::ClaimTask(claim) => self.coordinator(claim.reign)?.stages().claim(NodeId(claim.node)).into(),
+            Request::RenewTask(renew) => self.coordinator(renew.reign)?.stages().renew(&renew)?.into(),
+            Request::FinishTask(finish) => {
+                let coordinator = self.coordinator(finish.reign)?;
+                let mut stages = coordinator.stages();
+                if stages.finish(Token(finish.lease), *finish.result, &finish.log) {
+                    coordinator.has_news.notify_one();
+                }
+                finish.next.map(|claim| stages.claim(NodeId(claim.node))).unwrap_or_default().into()
+            }
+            other => return Err(wire::unsupported(&other)),
+        })
+    }
+
+    /// Tries to become the job's coordinator, unless this node is that or is trying already.
+    pub fn apply_for(&self, vacancy: wire::Vacancy) -> Taking {
+        let (job, mut posts) = (Token(vacancy.job), self.posts.lock().unwrap());
+        let stands =
+            |post: &&Post| post.replaces >= vacancy.replaces && !post.taking.peek().is_some_and(Result::is_err);
+        if let Some(post) = posts.get(&job).filter(stands) {
+            return post.taking.clone();
         }
+        let Home { control, node, .. } = &*self.slots.home;
+        let taking = Coordinator::take(control.clone(), node.clone(), vacancy).boxed().shared();
+        let run = taking.clone().then(async |taken| {
+            if let Ok(coordinator) = taken {
+                coordinator.run().await;
+            }
+        });
+        let _running = AbortOnDropHandle::new(tokio::spawn(run));
+        posts.insert(job, Post { replaces: vacancy.replaces, taking: taking.clone(), _running });
+        taking
     }
 
-    fn coordinator(&self, job: u64) -> Result<Arc<Coordinator>> {
-        let found = self.coordinators.lock().unwrap().get(&Token(job)).map(|(coordinator, _)| coordinator.clone());
-        found.ok_or_else(|| ErrorKind::Fenced.because(format!("this node does not coordinate job {}", Token(job))))
+    fn coordinator(&self, reign: wire::Reign) -> Result<Arc<Coordinator>> {
+        let (job, posts) = (Token(reign.job), self.posts.lock().unwrap());
+        let found = posts.get(&job).and_then(Post::coordinator).filter(|it| it.reign == reign).cloned();
+        found.ok_or_else(|| ErrorKind::Fenced.because(format!("this node does not coordinate job {job}")))
     }
 
-    /// The jobs that hold anything here.
-    pub fn jobs(&self) -> Vec<Token> {
-        let mut jobs: Vec<_> = self.coordinators.lock().unwrap().keys().copied().collect();
-        jobs.extend(self.guests.lock().unwrap().keys());
-        jobs
+    /// The leases of the jobs and coordinators that hold anything here.
+    pub fn leases(&self) -> Vec<Token> {
+        let posts = self.posts.lock().unwrap();
+        posts.keys().copied().chain(posts.values().filter_map(Post::lease)).chain(self.slots.jobs()).collect()
     }
 
-    /// Frees the job's slots and stops its task host.
     pub fn stop_tasks(&self, job: Token) {
-        self.guests.lock().unwrap().remove(&job);
+        self.slots.end(job);
     }
 
-    /// For a job whose lease has ended.
-    pub fn forget(&self, job: Token) {
-        self.stop_tasks(job);
-        self.coordinators.lock().unwrap().remove(&job);
+    /// Forgets the jobs and coordinators whose leases have ended, and stops a host that has been idle for long.
+    pub fn tidy(&self, ended: impl Iterator<Item = Token>) {
+        for lease in ended {
+            self.slots.end(lease);
+            self.posts.lock().unwrap().retain(|&job, post| job != lease && post.lease() != Some(lease));
+        }
+        self.slots.home.hosts.stop_cold();
     }
 }

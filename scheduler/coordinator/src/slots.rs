@@ -1,137 +1,99 @@
-//! A node's task slots. Jobs take them in turn, and each job's tasks run in a task host that stays warm.
+//! A node's task slots. Each asks the queue whose turn it is, claims a task of that job, and runs it.
 
-use crate::tasks::TASK_TERM;
-use futures::future::{BoxFuture, Shared, join_all};
-use shardmill_base::{ErrorKind, Result, Token};
-use shardmill_rpc::{Call, Link, wire};
-use shardmill_session::Control;
-use std::{sync::Arc, time::Duration};
-use tokio::sync::{Mutex, Notify, Semaphore};
+use crate::guest::{CALL_PATIENCE, Guest, Home};
+use crate::queue::{Queue, Sharing, Turn};
+use shardmill_base::Token;
+use shardmill_rpc::{Call, wire};
+use std::collections::HashMap;
+use std::sync::{Arc, Mutex};
+use std::time::{Duration, Instant};
+use tokio::sync::Notify;
 
-const RENEWALS_PER_TERM: u32 = 5;
-/// How long a lost task host may take to say how it ended.
-const EXIT_PATIENCE: Duration = Duration::from_secs(2);
-
-/// Where a job's program runs. It stops when its link is dropped.
-#[derive(Clone)]
-pub struct TaskHost {
-    pub link: Link,
-    /// How it ended, once it has.
-    pub exit: Shared<BoxFuture<'static, String>>,
+struct Guests {
+    queue: Queue,
+    all: HashMap<Token, Arc<Guest>>,
 }
-
-/// Starts a task host for a job's program.
-pub type Launcher = Box<dyn Fn(Token, &str) -> Result<TaskHost> + Send + Sync>;
 
 pub struct Slots {
-    pub control: Control,
-    pub node: wire::Node,
-    launcher: Launcher,
-    /// First come, first served: a job that has just run a task goes to the back.
-    free: Semaphore,
-}
-
-/// One job's presence on this node.
-pub struct Guest {
-    slots: Arc<Slots>,
-    job: Token,
-    coordinator: String,
-    host: Mutex<Option<TaskHost>>,
-    pub offered: Notify,
+    pub home: Arc<Home>,
+    guests: Mutex<Guests>,
+    offered: Notify,
 }
 
 impl Slots {
-    pub fn new(control: Control, node: wire::Node, launcher: Launcher) -> Arc<Self> {
-        Arc::new(Self { control, free: Semaphore::new(node.slots.into()), node, launcher })
+    pub fn new(home: Home, sharing: Sharing) -> Self {
+        let guests = Mutex::new(Guests { queue: Queue::new(sharing), all: HashMap::new() });
+        Self { home: Arc::new(home), guests, offered: Notify::new() }
     }
 
-    pub fn admit(self: &Arc<Self>, job: Token, coordinator: String) -> Arc<Guest> {
-        Arc::new(Guest { slots: self.clone(), job, coordinator, host: Mutex::default(), offered: Notify::new() })
-    }
-}
-
-impl Guest {
-    /// Claims and runs the job's tasks, in as many slots as it can get, until it is dropped.
-    #[tracing::instrument(name = "slots", skip_all, fields(job = %self.job))]
-    pub async fn run(self: Arc<Self>) {
-        join_all((0..self.slots.node.slots).map(|_| self.work())).await;
+    /// A later coordinator's offer ends all that was done for an earlier one.
+    pub fn offer(&self, offer: &wire::OfferTasks) {
+        let (job, Guests { queue, all }) = (Token(offer.reign.job), &mut *self.guests.lock().unwrap());
+        if all.get(&job).is_none_or(|guest| guest.reign < offer.reign) {
+            all.insert(job, Arc::new(Guest::new(self.home.clone(), offer))).inspect(|earlier| earlier.end());
+        }
+        queue.offer(job, offer.priority, Instant::now());
+        self.offered.notify_waiters();
     }
 
-    fn coordinator(&self) -> Link {
-        self.slots.control.network().control(&self.coordinator)
+    pub fn jobs(&self) -> Vec<Token> {
+        self.guests.lock().unwrap().all.keys().copied().collect()
     }
 
-    async fn work(&self) {
+    pub fn end(&self, job: Token) {
+        let Guests { queue, all } = &mut *self.guests.lock().unwrap();
+        queue.remove(job);
+        all.remove(&job).inspect(|guest| guest.end());
+    }
+
+    fn take_turn(&self) -> Result<(Turn, Arc<Guest>), Option<Instant>> {
+        let Guests { queue, all } = &mut *self.guests.lock().unwrap();
+        queue.take(Instant::now()).map(|turn| (turn, all[&turn.job].clone())).ok_or_else(|| queue.next_due())
+    }
+
+    /// One slot's work.
+    pub async fn serve(self: Arc<Self>) {
+        let mut unreported: Option<(Arc<Guest>, wire::FinishTask)> = None;
         loop {
-            // Made before asking, so that an offer which crosses the answer is not missed.
             let offered = self.offered.notified();
-            let slot = self.slots.free.acquire().await;
-            match self.coordinator().call(wire::ClaimTask { job: self.job.0, node: self.slots.node.id }).await {
-                Ok(wire::Claim { task: Some(task), .. }) => self.attempt(task).await,
-                Ok(wire::Claim { retry_ms: retry_ms @ 1.., .. }) => {
-                    drop(slot);
-                    tokio::time::sleep(Duration::from_millis(retry_ms.into())).await;
-                }
-                _ => {
-                    drop(slot);
+            let next = self.take_turn();
+            // A result travels with the next claim, if that goes to the same coordinator.
+            let is_another =
+                |(last, _): &mut (Arc<Guest>, _)| !next.as_ref().is_ok_and(|(_, it)| Arc::ptr_eq(it, last));
+            if let Some((guest, finish)) = unreported.take_if(is_another) {
+                drop(guest.coordinator().send(finish.into()).await);
+            }
+            let (turn, guest) = match next {
+                Ok(next) => next,
+                Err(None) => {
                     offered.await;
+                    continue;
+                }
+                Err(Some(due)) => {
+                    let _ = tokio::time::timeout_at(due.into(), offered).await;
+                    continue;
+                }
+            };
+            let (claim, coordinator) =
+                (wire::ClaimTask { reign: guest.reign, node: self.home.node.id }, guest.coordinator());
+            let answer = match unreported.take() {
+                None => coordinator.exchange(Call::from(claim).deadline(CALL_PATIENCE)).await,
+                Some((_, finish)) => {
+                    let finish = wire::FinishTask { next: Some(Box::new(claim)), ..finish };
+                    coordinator.exchange(Call::from(finish).deadline(CALL_PATIENCE)).await
+                }
+            };
+            match answer.map(|answer| answer.reply).unwrap_or_default() {
+                wire::Claim { task: Some(task), .. } => {
+                    let finish = guest.attempt(task).await;
+                    self.guests.lock().unwrap().queue.give_back(turn, Instant::now());
+                    unreported = Some((guest, finish));
+                }
+                wire::Claim { retry_ms, .. } => {
+                    let retry = (retry_ms > 0).then(|| Instant::now() + Duration::from_millis(retry_ms.into()));
+                    self.guests.lock().unwrap().queue.refused(turn, retry, Instant::now());
                 }
             }
         }
-    }
-
-    async fn attempt(&self, task: Box<wire::Task>) {
-        let (job, lease) = (self.job.0, task.lease);
-        let renew = async {
-            loop {
-                tokio::time::sleep(TASK_TERM / RENEWALS_PER_TERM).await;
-                drop(self.coordinator().send(wire::RenewTask { job, lease }.into()).await);
-            }
-        };
-        let (result, failure) = tokio::select! {
-            outcome = self.run_in_host(task) => match outcome {
-                Ok(result) => (Some(Box::new(result)), None),
-                Err(error) => (None, Some(Box::new(error.into()))),
-            },
-            never = renew => never,
-        };
-        if let Err(error) = self.coordinator().call(wire::FinishTask { job, lease, result, failure }).await {
-            tracing::debug!(%error, "the coordinator did not take a task's result");
-        }
-    }
-
-    async fn run_in_host(&self, task: Box<wire::Task>) -> Result<wire::TaskResult> {
-        let host = self.host().await?;
-        self.call(&host, wire::RunTask { task }).await
-    }
-
-    /// Waits as long as the host lives. If it dies, the error says how.
-    async fn call<R: wire::IsRequest>(&self, host: &TaskHost, request: R) -> Result<R::Reply> {
-        match host.link.exchange(Call::from(request).deadline(Duration::ZERO)).await {
-            Err(error) if host.link.is_closed() => {
-                let how = tokio::time::timeout(EXIT_PATIENCE, host.exit.clone()).await.unwrap_or(error.message);
-                Err(ErrorKind::Other.because(format!("the task host on {} ended: {how}", self.slots.node.address)))
-            }
-            outcome => Ok(outcome?.reply),
-        }
-    }
-
-    /// The job's task host, started on first use and again if it has died.
-    async fn host(&self) -> Result<TaskHost> {
-        let mut current = self.host.lock().await;
-        if let Some(host) = current.as_ref().filter(|host| !host.link.is_closed()) {
-            return Ok(host.clone());
-        }
-        let Slots { control, node, launcher, .. } = &*self.slots;
-        let plan = control.call(wire::GetJob { job: self.job.0 }).await?.plan;
-        let plan = plan.ok_or_else(|| ErrorKind::Cancelled.because("the job has ended"))?;
-        let host = launcher(self.job, &plan.program)?;
-        let task_memory = node.task_memory_within(plan.memory);
-        self.call(
-            &host,
-            wire::StartHost { job: self.job.0, arguments: plan.arguments, node: Box::new(node.clone()), task_memory },
-        )
-        .await?;
-        Ok(current.insert(host).clone())
     }
 }

@@ -1,99 +1,143 @@
-//! The job builder: stages, and the channels between them.
+//! A job as stages and the channels between them. The submitter and each task host build the same one.
 
-use crate::{Chunks, Input, Output, Partition, Records, Scatter, Task};
-use shardmill_base::Result;
-use shardmill_base::limits::BLOCK_BYTES_DEFAULT;
+use crate::input::Cutting;
+use crate::{Location, Task};
+use shardmill_base::{ErrorKind, Result};
+use std::fmt::{self, Display};
+use std::path::Path;
 
-type Survey = dyn Fn(&Task, &Input) -> Result<Vec<u8>> + Send + Sync;
-type Map = dyn Fn(&Task, &mut Chunks, &mut Scatter) -> Result<()> + Send + Sync;
-type Reduce = dyn Fn(&Task, &mut Partition, &mut Output) -> Result<()> + Send + Sync;
+pub(crate) type Body = Box<dyn Fn(&Task) -> Result<()> + Send + Sync>;
+pub(crate) type Loader = Box<dyn Fn(&Path) -> Result<()> + Send + Sync>;
 
-/// The bytes that one stage hands to every task of later ones.
-#[derive(Clone, Copy, Debug)]
-pub struct Broadcast(pub(crate) u32);
+/// What a stage's tasks divide among them, unless that is partitions.
+pub(crate) enum Source {
+    Files { inputs: Vec<Location>, cutting: Cutting, split_bytes_max: u64 },
+    Numbers { count: u64, record_bytes: u64 },
+}
 
-/// The partitions that a map stage writes.
-#[derive(Clone, Copy, Debug)]
-pub struct Shuffled(pub(crate) u32);
-
-/// What is known of a reduce stage's output before it runs.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum OutputSize {
-    /// Each partition's output is exactly as long as its records, so tasks can write one file side by side.
-    SameAsInput,
-    Unknown,
+pub(crate) enum Routing {
+    Hash,
+    Range,
+    Broadcast,
+    Custom,
 }
 
-pub(crate) enum Work {
-    Survey(Box<Survey>),
-    Map(Box<Map>),
-    Reduce(Shuffled, OutputSize, Box<Reduce>),
+pub(crate) struct ChannelPlan {
+    pub routing: Routing,
+    /// By default the job's number.
+    pub partitions: Option<u32>,
 }
 
+#[derive(Default)]
 pub(crate) struct Stage {
     pub name: String,
-    pub broadcasts: Vec<Broadcast>,
-    pub work: Work,
+    pub sources: Vec<usize>,
+    pub reads: Vec<u32>,
+    pub knows_ranges_of: Vec<u32>,
+    pub writes: Vec<u32>,
+    pub after: Vec<usize>,
+    pub writes_output: bool,
+    pub keeps_length: bool,
+    /// For a stage that has nothing to divide.
+    pub tasks: u32,
+    /// The sorters and tables that a task holds at once.
+    pub holders: usize,
+    pub body: Option<Body>,
 }
 
-/// A job: stages that run in the order they were added, ending in one reduce stage.
-///
-/// The submitter and each task host build the same graph, so no code travels between them.
+/// A job that has been built. It displays as its plan.
+#[derive(Default)]
 pub struct Graph {
     pub(crate) name: String,
-    pub(crate) records: Records,
-    pub(crate) split_bytes_max: u64,
+    pub(crate) sources: Vec<Source>,
+    pub(crate) channels: Vec<ChannelPlan>,
     pub(crate) stages: Vec<Stage>,
+    pub(crate) counters: Vec<String>,
+    pub(crate) side_files: Vec<(Location, Option<Loader>)>,
+    pub(crate) output_header: Vec<u8>,
+    /// If set, each partition has a task to itself.
+    pub(crate) partition_bytes: Option<u64>,
 }
 
 impl Graph {
-    /// A job whose input is cut into `records`.
-    pub fn new(name: &str, records: Records) -> Self {
-        Self { name: name.into(), records, split_bytes_max: BLOCK_BYTES_DEFAULT, stages: Vec::new() }
-    }
-
     pub fn name(&self) -> &str {
         &self.name
     }
 
-    /// Lets a map task take up to `bytes` of local input. A combiner gains from seeing more at once.
-    pub fn prefer_splits_of(&mut self, bytes: u64) {
-        self.split_bytes_max = bytes.max(1);
+    pub(crate) fn input_groups(&self) -> Vec<&[Location]> {
+        self.sources.iter().map(|it| if let Source::Files { inputs, .. } = it { &inputs[..] } else { &[] }).collect()
     }
 
-    fn add(&mut self, name: &str, broadcasts: &[Broadcast], work: Work) -> u32 {
-        self.stages.push(Stage { name: name.into(), broadcasts: broadcasts.into(), work });
-        self.stages.len() as u32 - 1
+    pub fn inputs(&self) -> impl Iterator<Item = &Location> {
+        self.input_groups().into_iter().flatten()
     }
 
-    /// A single task that may look anywhere in the input, and broadcasts what it returns.
-    pub fn survey(
-        &mut self,
-        name: &str,
-        run: impl Fn(&Task, &Input) -> Result<Vec<u8>> + Send + Sync + 'static,
-    ) -> Broadcast {
-        Broadcast(self.add(name, &[], Work::Survey(Box::new(run))))
+    /// Every file that it reads, side files too.
+    pub fn locations(&self) -> impl Iterator<Item = &Location> {
+        self.inputs().chain(self.side_files.iter().map(|(location, _)| location))
     }
 
-    /// A task per split of the input. Between them they see each record exactly once.
-    pub fn map(
-        &mut self,
-        name: &str,
-        broadcasts: &[Broadcast],
-        run: impl Fn(&Task, &mut Chunks, &mut Scatter) -> Result<()> + Send + Sync + 'static,
-    ) -> Shuffled {
-        Shuffled(self.add(name, broadcasts, Work::Map(Box::new(run))))
+    /// The broadcast that carries a sample of a channel's keys.
+    pub(crate) fn sample_of(&self, channel: u32) -> u32 {
+        self.channels.len() as u32 + channel
     }
 
-    /// Runs once per partition of `input`. The job's output is what the partitions write, in their order.
-    pub fn reduce(
-        &mut self,
-        name: &str,
-        input: Shuffled,
-        broadcasts: &[Broadcast],
-        size: OutputSize,
-        run: impl Fn(&Task, &mut Partition, &mut Output) -> Result<()> + Send + Sync + 'static,
-    ) {
-        self.add(name, broadcasts, Work::Reduce(input, size, Box::new(run)));
+    pub(crate) fn is_broadcast(&self, channel: u32) -> bool {
+        self.channels[channel as usize].routing == Routing::Broadcast
+    }
+
+    pub(crate) fn check(&self) -> Result<()> {
+        let refuse = |cause: &str| Err(ErrorKind::Invalid.because(format!("job {}: {cause}", self.name)));
+        if self.stages.is_empty() {
+            return refuse("it has no stage; end a flow with `write`");
+        } else if self.stages.iter().filter(|stage| stage.writes_output).count() > 1 {
+            return refuse("only one stage may write the output");
+        }
+        for (index, stage) in self.stages.iter().enumerate() {
+            let divided: Vec<_> = stage.reads.iter().filter(|&&channel| !self.is_broadcast(channel)).collect();
+            let is_written = |channel| self.stages[..index].iter().any(|earlier| earlier.writes.contains(channel));
+            let partitions = |channel: &u32| self.channels[*channel as usize].partitions;
+            let cause = match () {
+                () if !stage.reads.iter().all(is_written) => "reads a channel that no earlier stage writes",
+                () if stage.writes.iter().any(is_written) => "writes a channel that an earlier stage writes",
+                () if !divided.is_empty() && !stage.sources.is_empty() => {
+                    "reads both files and a channel that is no broadcast"
+                }
+                () if divided.iter().any(|it| partitions(it) != partitions(divided[0])) => {
+                    "reads channels with different partitions"
+                }
+                _ => continue,
+            };
+            return refuse(&format!("stage {:?} {cause}", stage.name));
+        }
+        Ok(())
+    }
+}
+
+impl Display for Graph {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        for (number, stage) in (1..).zip(&self.stages) {
+            writeln!(f, "{number}. {}", stage.name)?;
+            for &source in &stage.sources {
+                match &self.sources[source] {
+                    Source::Files { inputs, .. } => inputs.iter().try_for_each(|it| writeln!(f, "     reads {it}"))?,
+                    Source::Numbers { count, .. } => writeln!(f, "     generates {count} records")?,
+                }
+            }
+            stage.reads.iter().try_for_each(|channel| writeln!(f, "     reads channel {}", channel + 1))?;
+            stage.after.iter().try_for_each(|earlier| writeln!(f, "     waits for stage {}", earlier + 1))?;
+            for &channel in &stage.writes {
+                let how = match self.channels[channel as usize].routing {
+                    Routing::Hash => "by hash",
+                    Routing::Range => "by ranges, after a run on a sample",
+                    Routing::Broadcast => "to every reader",
+                    Routing::Custom => "by the job's partitioner",
+                };
+                writeln!(f, "     writes channel {}, {how}", channel + 1)?;
+            }
+            stage.writes_output.then(|| writeln!(f, "     writes the output")).transpose()?;
+        }
+        Ok(())
     }
 }

@@ -22,7 +22,26 @@ impl<T: AsRef<OsStr>> From<T> for Location {
     }
 }
 
+impl std::fmt::Display for Location {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Standard => f.write_str("-"),
+            Self::Local(path) => path.display().fmt(f),
+            Self::Cluster(path) => write!(f, "mill:{path}"),
+        }
+    }
+}
+
 impl Location {
+    /// The last name in its path.
+    pub(crate) fn file_name(&self) -> Option<&OsStr> {
+        match self {
+            Self::Standard => None,
+            Self::Local(path) => path.file_name(),
+            Self::Cluster(path) => std::path::Path::new(path).file_name(),
+        }
+    }
+
     /// A destination that ends in `/` means "into this directory".
     pub fn ends_with_slash(&self) -> bool {
         match self {

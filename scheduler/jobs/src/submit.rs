@@ -1,16 +1,59 @@
-//! Submits a job and sees it through: uploads local inputs, watches the coordinator, and downloads a local output.
+//! Submits a job and sees it through: uploads its program and local inputs, waits for it, and downloads a local output.
 
 use crate::input::{InputFile, Resolver};
-use crate::plan::{self, Arguments, Assembly, Sizing};
-use crate::{Graph, Location};
-use shardmill_base::limits::{PARTITIONS_MAX, REPLICAS_DEFAULT};
+use crate::plan::{self, Arguments, Assembly, Planner};
+use crate::{Graph, Location, Recipe, wait_for_job};
+use shardmill_base::limits::{PARTITIONS_MAX, PRIORITY_DEFAULT, REPLICAS_DEFAULT, REPLICAS_MAX, TASK_MEMORY_MIN};
 use shardmill_base::{Context, ErrorKind, Result, Token};
 use shardmill_client::local::LocalOutput;
-use shardmill_client::{Client, FileReader, WriteOptions};
+use shardmill_client::{Client, FileReader, WriteOptions, unblock};
 use shardmill_rpc::wire;
-use std::{path::PathBuf, sync::Arc};
+use std::collections::BTreeSet;
+use std::fs::File;
+use std::{path::PathBuf, sync::Arc, time::Duration};
 
-const ATTEMPTS_ON_A_CLUSTER: u8 = 3;
+const ATTEMPTS_DEFAULT: u8 = 4;
+const TASK_TIMEOUT_DEFAULT: Duration = Duration::from_mins(10);
+/// Of what is in the cluster only for the job's sake: enough to outlast a node.
+const PASSING_REPLICAS: usize = 2;
+
+/// How a job is run. None of it changes what the output holds.
+#[derive(Clone, Debug, Default, clap::Args)]
+pub struct Tuning {
+    /// Shuffle partitions, and the number of files in DIR/ [default: by the input's size]
+    #[arg(long, value_name = "N")]
+    pub partitions: Option<u32>,
+    /// Replicas of an output in the cluster [default: 3]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(REPLICAS_MAX)))]
+    pub replicas: Option<u8>,
+    /// With 2 or more, a finished stage outlasts the loss of a node [default: 1]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(REPLICAS_MAX)), help_heading = "On a cluster")]
+    pub shuffle_replicas: Option<u8>,
+    /// From 1 to 100. Jobs get task slots in proportion to it [default: 10]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=100), help_heading = "On a cluster")]
+    pub priority: Option<u8>,
+    /// How often a task may fail. With 1, no work is ever done again [default: 4]
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=20), help_heading = "On a cluster")]
+    pub attempts: Option<u8>,
+    /// Never race a slow task with a second attempt
+    #[arg(long, help_heading = "On a cluster")]
+    pub no_speculation: bool,
+    /// Fail a task that reads and writes nothing for this long; 0s for never [default: 10m on a cluster, else never]
+    #[arg(long, value_name = "TIME", value_parser = humantime::parse_duration)]
+    pub task_timeout: Option<Duration>,
+}
+
+/// What runs a job's tasks.
+#[derive(Clone, Debug)]
+pub enum Program {
+    /// This process. Its tasks read and write local files themselves, and inputs that can be read only once are copied
+    /// to the directory.
+    Embedded(PathBuf),
+    /// Each node's own executable, which knows the built-in jobs.
+    BuiltIn,
+    /// An executable that is sent to the nodes.
+    File(PathBuf),
+}
 
 pub enum Destination {
     Local(Arc<LocalOutput>),
@@ -36,140 +79,169 @@ pub trait Progress: Send + Sync {
 
 impl Progress for () {}
 
-/// What a finished job did.
+/// What a job did.
 #[derive(Clone, Debug)]
 pub struct Report {
     pub job: Token,
     pub input_files: usize,
     pub input_bytes: u64,
-    pub output_bytes: u64,
-    pub stages: Vec<wire::StageProgress>,
+    pub record: wire::JobRecord,
 }
 
 /// One run of a graph.
 pub struct Submission {
     pub graph: Arc<Graph>,
-    /// The executable that nodes start as the task host.
-    pub program: String,
-    pub inputs: Vec<Location>,
+    pub recipe: Recipe,
+    pub program: Program,
     pub destination: Destination,
-    pub partitions: Option<u32>,
-    /// Of an output in the cluster.
-    pub replicas: Option<u8>,
+    pub tuning: Tuning,
     /// The most that the job's tasks may use on one node.
     pub memory: Option<u64>,
-    /// Set if the tasks run in this process. They then read and write local files themselves,
-    /// and inputs that can be read only once are copied to this directory.
-    pub embedded_in: Option<PathBuf>,
+    /// The job goes on by itself. Its output must be in the cluster.
+    pub is_detached: bool,
     pub progress: Arc<dyn Progress>,
 }
 
 impl Submission {
-    /// Runs the job to its end. Dropping the future cancels it.
+    /// Runs the job to its end, or if it is detached until it has started. Dropping the future cancels it.
     pub async fn run(self, client: &Client) -> Result<Report> {
-        if self.partitions.is_some_and(|partitions| !(1..=PARTITIONS_MAX).contains(&partitions)) {
-            return Err(ErrorKind::Invalid.because(format!("--partitions must be from 1 to {PARTITIONS_MAX}")));
-        }
-        let control = client.control();
+        let (control, side_files) = (client.control(), self.side_files()?);
         if let Some(destination) = self.cluster_destination() {
             control.call(wire::CheckDestination { destination, bytes: 0 }).await?;
         }
-        let lease = control.lease().await?;
-        let job = lease.token();
-        let resolver =
-            Resolver { client: client.clone(), job, spool: self.embedded_in.clone(), progress: self.progress.clone() };
-        let files = resolver.resolve(&self.inputs).await?;
-        let nodes = control.live_nodes().await?;
+        let (lease, nodes) = futures::try_join!(control.lease(), control.live_nodes())?;
         let coordinator =
             fastrand::choice(&nodes).ok_or_else(|| ErrorKind::Unreachable.because("no node is running"))?;
-
-        let (input_files, input_bytes) = (files.len(), files.iter().map(|file| file.length).sum());
-        let inputs = files.iter().flat_map(InputFile::blocks).map(|block| block.name).collect();
-        let proofs = Some(files.iter().flat_map(InputFile::proofs).collect());
-        let plan = Box::new(self.plan(files, input_bytes, &nodes)?);
-        control.call(wire::SubmitJob { lease: job.0, plan, inputs, proofs }).await?;
-        let watched = self.watch(client, job, coordinator).await;
-        // The record has the last word: the coordinator may have died just after publishing.
-        let record = control.call(wire::GetJob { job: job.0 }).await?;
-        if let Some(failure) = record.failure {
-            return Err((*failure).into());
+        let (job, slots) = (lease.token(), nodes.iter().map(|node| u64::from(node.slots)).sum());
+        let spool = if let Program::Embedded(directory) = &self.program { Some(directory.clone()) } else { None };
+        let replicas = PASSING_REPLICAS.min(nodes.len()) as u8;
+        let resolver =
+            Resolver { client: client.clone(), job, spool, replicas, slots, progress: self.progress.clone() };
+        let groups = resolver.clone().resolve(&self.graph.input_groups(), &side_files).await?;
+        let (data, sides) = groups.split_at(self.graph.sources.len());
+        if let Some((_, location)) = sides.iter().zip(&side_files).find(|(files, _)| files.len() != 1) {
+            return Err(ErrorKind::Invalid.because(format!("the side file {location} must be one file")));
         }
-        let published = record.finished && matches!(self.destination, Destination::Cluster { .. });
-        let wire::JobProgress { stages, output, .. } = if published {
-            watched.unwrap_or_default()
-        } else {
-            watched.context(|| "the job's coordinator is lost")?
-        };
-        let output_bytes = self.deliver(client.clone(), output).await?;
-        Ok(Report { job, input_files, input_bytes, output_bytes, stages })
+        let (input_files, input_bytes) =
+            (data.iter().flatten().count(), data.iter().flatten().map(|it| it.length).sum());
+        let inputs = groups.iter().flatten().flat_map(InputFile::blocks).map(|block| block.name).collect();
+        let proofs = Some(groups.iter().flatten().flat_map(InputFile::proofs).collect());
+        let mut plan = Box::new(self.plan(groups, &nodes, replicas)?);
+        plan.launch.program = self.upload_program(resolver).await?;
+        control.call(wire::SubmitJob { lease: job.0, plan, inputs, proofs, is_detached: self.is_detached }).await?;
+
+        if self.is_detached {
+            lease.ended();
+            // If this does not start it, the control plane does.
+            let record = crate::watch::ask(control, job, &coordinator.address, &mut None).await.unwrap_or_default();
+            return Ok(Report { job, input_files, input_bytes, record });
+        }
+        let mut record = wait_for_job(control, job, Some(coordinator.address.clone()), &*self.progress).await?;
+        // The lease lasts only while it keeps an output for us to download.
+        if record.output_bytes == 0 || self.cluster_destination().is_some() {
+            lease.ended();
+        }
+        record.outcome()?;
+        record.output_bytes = self.deliver(client.clone(), &record).await?;
+        Ok(Report { job, input_files, input_bytes, record })
+    }
+
+    fn side_files(&self) -> Result<Vec<Location>> {
+        let locations: Vec<_> = self.graph.side_files.iter().map(|(location, _)| location.clone()).collect();
+        let distinct = BTreeSet::from_iter(locations.iter().map(|it| (it.file_name(), it.to_string())));
+        let names = BTreeSet::from_iter(distinct.iter().filter_map(|(name, _)| *name));
+        let refusal = || ErrorKind::Invalid.because("side files share one directory, so each needs a name of its own");
+        (names.len() == distinct.len()).then(|| locations.clone()).ok_or_else(refusal)
+    }
+
+    async fn upload_program(&self, resolver: Resolver) -> Result<Option<Box<wire::Program>>> {
+        let Program::File(path) = self.program.clone() else { return Ok(None) };
+        let upload = unblock(move || {
+            let digest = blake3::Hasher::new().update_reader(File::open(&path)?)?.finalize().as_bytes().to_vec();
+            Ok(wire::Program { digest, file: Box::new(resolver.upload(File::open(&path)?)?) })
+        });
+        upload.await.map(|program| Some(Box::new(program))).context(|| "cannot send the job's program")
     }
 
     fn cluster_destination(&self) -> Option<Box<wire::Destination>> {
         let Destination::Cluster { path, replace } = &self.destination else { return None };
-        let replicas = self.replicas.unwrap_or(REPLICAS_DEFAULT);
+        let replicas = self.tuning.replicas.unwrap_or(REPLICAS_DEFAULT);
         let file = WriteOptions { replicas, replace: *replace, ..<_>::default() }.destination(path);
         Some(Box::new(wire::Destination { is_directory: path.ends_with('/'), ..*file }))
     }
 
-    fn plan(&self, files: Vec<InputFile>, input_bytes: u64, nodes: &[wire::Node]) -> Result<wire::Plan> {
-        let (destination, memory, embedded) =
-            (self.cluster_destination(), self.memory.unwrap_or(0), self.embedded_in.is_some());
+    fn plan(&self, groups: Vec<Vec<InputFile>>, nodes: &[wire::Node], passing_replicas: u8) -> Result<wire::Plan> {
+        let (Self { graph, tuning, .. }, destination) = (self, self.cluster_destination());
+        let (memory, is_embedded) = (self.memory.unwrap_or(0), matches!(self.program, Program::Embedded(_)));
         let (is_directory, is_stream) = match &self.destination {
             Destination::Local(output) => (output.is_directory(), output.is_stream()),
             Destination::Cluster { path, .. } => (path.ends_with('/'), false),
         };
-        let assembly = match (is_directory, embedded) {
-            (true, _) if self.partitions.is_some() => Assembly::TaskPerPartition,
-            (false, true) if is_stream => Assembly::TaskPerPartition,
-            (false, true) => Assembly::AtOffsets,
+        let assembly = match (is_directory, is_embedded, tuning.partitions) {
+            (true, _, Some(count)) => Assembly::Files(count),
+            (false, true, _) if is_stream => Assembly::InTurns,
+            (false, true, _) => Assembly::AtOffsets,
             _ => Assembly::Free,
         };
         let task_memory = nodes.iter().map(|node| node.task_memory_within(memory)).min().unwrap_or(0);
-        if task_memory < shardmill_base::limits::TASK_MEMORY_MIN as u64 {
+        if task_memory < TASK_MEMORY_MIN as u64 {
             return Err(ErrorKind::Invalid.because("--memory leaves too little for each of a node's tasks; raise it"));
         }
-        let sizing =
-            Sizing { input_bytes, slots: nodes.iter().map(|node| u64::from(node.slots)).sum(), task_memory, assembly };
-        let partitions = self.partitions.unwrap_or_else(|| sizing.partitions());
-        let stages = sizing.stages(&self.graph, &files, partitions)?;
-        // An output that is only on its way to the submitter needs no second copy.
-        let replicas = destination.as_ref().map_or(1, |destination| destination.layout.replicas);
-        let arguments = plan::encode(&Arguments { graph: self.graph.name.clone(), files, partitions, replicas });
-        // A task that has written to a local output cannot take it back.
-        let attempts = if embedded { 1 } else { ATTEMPTS_ON_A_CLUSTER };
+        let ends = groups.iter().scan(0, |end, files| Some(std::mem::replace(end, *end + files.len())..*end));
+        let (sources, slots) =
+            (ends.take(graph.sources.len()).collect(), nodes.iter().map(|it| u64::from(it.slots)).sum());
+        let files: Vec<_> = groups.into_iter().flatten().collect();
+        let planner = Planner { graph, files: &files, sources, slots, task_memory, assembly };
+        let channels = planner.channels(tuning.partitions);
+        if !channels.iter().chain(&tuning.partitions).all(|partitions| (1..=PARTITIONS_MAX).contains(partitions)) {
+            return Err(ErrorKind::Invalid.because(format!("--partitions must be from 1 to {PARTITIONS_MAX}")));
+        }
+        let (stages, steps) = planner.stages(&channels)?;
+        let arguments = plan::encode(&Arguments {
+            recipe: self.recipe.clone(),
+            outline: graph.to_string(),
+            files,
+            steps,
+            channels: channels.clone(),
+            replicas: destination.as_ref().map_or(passing_replicas, |destination| destination.layout.replicas),
+            has_file_per_task: is_directory,
+        });
+        // An embedded task cannot take back what it has written, and may be waiting for a pager.
+        let attempts = if is_embedded { 1 } else { tuning.attempts.unwrap_or(ATTEMPTS_DEFAULT) };
+        let timeout = tuning.task_timeout.unwrap_or(if is_embedded { Duration::ZERO } else { TASK_TIMEOUT_DEFAULT });
         Ok(wire::Plan {
-            name: self.graph.name.clone(),
-            program: self.program.clone(),
-            arguments,
+            name: graph.name.clone(),
+            launch: Box::new(wire::Launch {
+                arguments,
+                memory,
+                task_timeout_ms: timeout.as_millis() as u64,
+                ..<_>::default()
+            }),
             stages,
+            channels,
             destination,
-            memory,
             attempts,
+            speculates: attempts > 1 && !tuning.no_speculation,
+            priority: tuning.priority.unwrap_or(PRIORITY_DEFAULT),
+            shuffle_replicas: tuning.shuffle_replicas.filter(|_| !is_embedded).unwrap_or(1),
         })
     }
 
-    async fn watch(&self, client: &Client, job: Token, coordinator: &wire::Node) -> Result<wire::JobProgress> {
-        let grant = client.control().call(wire::GrantShuffle { owner: job.0 }).await?;
-        let call = shardmill_rpc::Call::from(wire::WatchJob { job: job.0 }).grant(Some(Box::new(grant)));
-        loop {
-            let progress = client.control().network().control(&coordinator.address).exchange(call.clone()).await?.reply;
-            self.progress.stages(&progress.stages);
-            if progress.finished {
-                return Ok(progress);
-            }
-        }
-    }
-
     /// Publishes a local output, first downloading it if the tasks could not write it. Returns the output's length.
-    async fn deliver(self, client: Client, parts: Vec<wire::Part>) -> Result<u64> {
-        let length = |parts: &[wire::Part]| parts.iter().flat_map(|part| &part.blocks).map(|block| block.length).sum();
-        let Destination::Local(output) = self.destination else { return Ok(length(&parts)) };
-        let files = match (self.embedded_in, output.is_directory()) {
-            (Some(_), _) => Vec::new(),
-            (None, true) => parts.into_iter().map(|part| part.blocks).collect(),
-            (None, false) => vec![parts.into_iter().flat_map(|part| part.blocks).collect()],
+    async fn deliver(self, client: Client, record: &wire::JobRecord) -> Result<u64> {
+        let Destination::Local(output) = self.destination else { return Ok(record.output_bytes) };
+        if record.output.iter().map(wire::Part::length).sum::<u64>() != record.output_bytes {
+            return Err(
+                ErrorKind::Fenced.because("the job's output is gone, because this process lost touch with the cluster")
+            );
+        }
+        let parts = record.output.iter().map(|part| part.blocks.clone());
+        let files = match self.program {
+            Program::Embedded(_) => Vec::new(),
+            _ if output.is_directory() => parts.collect(),
+            _ => vec![parts.flatten().collect()],
         };
-        shardmill_client::unblock(move || {
+        unblock(move || {
             for (index, blocks) in (0..).zip(files) {
                 let file = FileReader::new(client.clone(), "the job's output".into(), blocks);
                 output.download(index, &file, 0..file.length(), |bytes| {

@@ -5,6 +5,7 @@ mod cluster;
 mod coord;
 mod fs;
 mod group;
+mod job;
 mod key;
 mod lease;
 mod node;
@@ -14,7 +15,7 @@ mod up;
 
 use clap::{Parser, Subcommand};
 use shardmill_sdk::terminal::Terminal;
-use shardmill_sdk::{Run, builtin, run_at_terminal, serve_if_task_host};
+use shardmill_sdk::{builtin, serve_if_task_host};
 
 #[global_allocator]
 static ALLOCATOR: shardmill_shard::Allocator = shardmill_shard::Allocator;
@@ -33,7 +34,7 @@ struct Arguments {
 enum Command {
     /// Run jobs, in this process or on a cluster
     #[command(subcommand)]
-    Job(JobCommand),
+    Job(Box<job::Command>),
     /// Work with a cluster's files
     #[command(subcommand)]
     Fs(fs::Command),
@@ -66,23 +67,8 @@ enum Command {
     Bench(bench::Command),
 }
 
-#[derive(Subcommand)]
-enum JobCommand {
-    /// Run a job and wait for it. With only local paths it runs in this process, unless --cluster is typed
-    #[command(subcommand)]
-    Run(Job),
-}
-
-#[derive(Subcommand)]
-enum Job {
-    /// Sort whole lines by their bytes, as `LC_ALL=C sort` does
-    Sort(Run),
-    /// Count the words between ASCII white space, as "word<TAB>count" lines in byte order
-    Wordcount(Run),
-}
-
 fn main() {
-    serve_if_task_host(builtin::all);
+    serve_if_task_host(builtin::build);
     lease::keeper::serve_if_keeper();
     let Arguments { command, mut terminal } = Arguments::parse();
     let is_server = matches!(command, Command::Node(_) | Command::Up(_));
@@ -90,10 +76,7 @@ fn main() {
         || matches!(command, Command::Lease(lease::Command::Run(_)) | Command::Group(group::Command::Join(_)));
     let log_filter = if is_server { "warn,shardmill=info" } else { "warn" };
     terminal.run(log_filter, async |terminal| match command {
-        Command::Job(JobCommand::Run(Job::Sort(run))) => run_at_terminal(builtin::sort(), &run, terminal).await,
-        Command::Job(JobCommand::Run(Job::Wordcount(run))) => {
-            run_at_terminal(builtin::wordcount(), &run, terminal).await
-        }
+        Command::Job(command) => job::run(*command, terminal).await,
         Command::Fs(command) => fs::run(command, terminal).await,
         Command::Coord(command) => coord::run(command, terminal).await,
         Command::Lease(command) => lease::run(command, terminal).await,

@@ -1,7 +1,7 @@
 //! `shardmill init` and `shardmill node`.
 
 use shardmill_base::{ErrorKind, NodeId, Result};
-use shardmill_node::{MemoryPlan, Node, NodeConfig, default_memory};
+use shardmill_node::{MemoryPlan, Node, NodeConfig, Sharing, default_memory};
 use shardmill_sdk::terminal::{Terminal, parse_size, stop_signal};
 use shardmill_session::ClusterFile;
 use shardmill_shard::Backend;
@@ -47,6 +47,9 @@ pub struct Options {
     /// Memory for the node and its tasks [default: half of RAM]
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     memory: Option<u64>,
+    /// Give task slots to jobs in order of priority and age, and not in fair shares
+    #[arg(long)]
+    fifo: bool,
     /// The IO backend [default: uring where it is allowed]
     #[arg(long)]
     io: Option<Io>,
@@ -95,6 +98,7 @@ pub async fn run(options: Options, terminal: &Terminal) -> Result<()> {
         directories: options.dir,
         dead_after: options.dead_after,
         scrub_period: options.scrub_every,
+        sharing: if options.fifo { Sharing::Fifo } else { Sharing::Fair },
         listen: options.listen,
         advertise: options.advertise,
         rack: options.rack,

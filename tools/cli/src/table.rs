@@ -3,13 +3,9 @@
 use futures::{Stream, TryStreamExt};
 use shardmill_base::Result;
 use shardmill_sdk::terminal::Terminal;
+pub use shardmill_sdk::terminal::printable;
 use std::io::{self, Write};
 use std::time::{Duration, UNIX_EPOCH};
-
-/// Control characters are shown as escapes. `--json` gives names exactly.
-pub fn printable(text: &str) -> String {
-    text.chars().map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() }).collect()
-}
 
 pub fn align<const COLUMNS: usize>(rows: impl IntoIterator<Item = [String; COLUMNS]>) -> Vec<String> {
     let rows: Vec<_> = rows.into_iter().map(|row| row.map(|cell| printable(&cell))).collect();

@@ -145,7 +145,7 @@ impl Heartbeats {
         let mut last_job = Instant::now();
         loop {
             self.gather().await;
-            let owners: Vec<_> = self.scheduler.jobs().iter().map(|job| job.0).collect();
+            let owners: Vec<_> = self.scheduler.leases().iter().map(|job| job.0).collect();
             if !owners.is_empty() || self.books.health.values().any(|shard| !shard.shuffles.is_empty()) {
                 last_job = Instant::now();
             } else if last_job.elapsed() > IDLE_AFTER {
@@ -233,7 +233,8 @@ impl Heartbeats {
                 shard.order(Order::Delete { term: orders.term, blocks });
             }
         }
-        orders.ended_owners.into_iter().for_each(|owner| self.scheduler.forget(Token(owner)));
+        self.scheduler.tidy(orders.ended_owners.into_iter().map(Token));
+        orders.vacancies.into_iter().flatten().for_each(|vacancy| drop(self.scheduler.apply_for(vacancy)));
         // An embedded job may fill its temporary directory.
         let disk_percent = if self.directories.is_some() { orders.shuffle_disk_percent } else { 100 };
         let limits = ShuffleLimits { disk_percent, over_quota: orders.over_quota.unwrap_or_default() };

@@ -6,9 +6,11 @@ mod heartbeat;
 mod listener;
 mod memory;
 mod node;
+mod programs;
 mod seat;
 mod shards;
 pub mod task_hosts;
 
 pub use memory::{MemoryPlan, default_memory};
 pub use node::{Node, NodeConfig};
+pub use shardmill_coordinator::Sharing;

@@ -10,7 +10,7 @@ use futures::channel::mpsc;
 use futures::{FutureExt, StreamExt};
 use shardmill_base::{Context, Error, ErrorKind, NodeId, Result, Token};
 use shardmill_client::shuffle::store_source;
-use shardmill_coordinator::{Launcher, Scheduler};
+use shardmill_coordinator::{Launcher, Scheduler, Sharing};
 use shardmill_rpc::wire::{self, Access, Request};
 use shardmill_rpc::{Answer, Credential, Incoming, Link, Network, Outcome, Secret, Target};
 use shardmill_session::{ClusterFile, Control};
@@ -42,6 +42,7 @@ pub struct NodeConfig {
     pub dead_after: Duration,
     /// How often each of its replicas is read and checked.
     pub scrub_period: Duration,
+    pub sharing: Sharing,
 }
 
 /// What differs between a cluster's node and an embedded one.
@@ -59,7 +60,8 @@ struct Parts {
     backend: Backend,
     /// One for each shard, or none.
     cores: Vec<usize>,
-    launcher: Launcher,
+    launcher: Box<dyn Launcher>,
+    sharing: Sharing,
 }
 
 /// A running node. Dropping it stops it.
@@ -91,6 +93,11 @@ impl Node {
         let seat = Seat::of_node(&cluster, address, &directories).await?;
         shardmill_base::buffer::set_pool_limit(memory.pool_bytes(false));
         let cores = shardmill_shard::allowed_cores()?.into_iter().cycle().skip(config.first_core);
+        let launcher = Box::new(task_hosts::Processes::new(
+            cluster,
+            control.clone(),
+            &directories.control()?.with_file_name("jobs"),
+        )?);
         let mut node = Self::assemble(Parts {
             description: wire::Node {
                 id: directories.node().0,
@@ -111,7 +118,8 @@ impl Node {
             memory,
             backend: config.backend.unwrap_or_else(Backend::detect),
             cores: cores.take(memory.shards.into()).collect(),
-            launcher: task_hosts::launcher(cluster, control),
+            launcher,
+            sharing: config.sharing,
         })
         .await?;
         node.duties.spawn(listener::accept(socket, secret, node.link.clone(), node.shards.clone()).map(|()| stopped()));
@@ -124,7 +132,7 @@ impl Node {
     pub async fn embed(
         spills: PathBuf,
         memory: MemoryPlan,
-        launcher: impl FnOnce(Control) -> Launcher,
+        launcher: impl FnOnce(Control) -> Box<dyn Launcher>,
     ) -> Result<Self> {
         let (secret, control) = (Secret::random(), Control::over(Network::in_process(), vec![EMBEDDED_ADDRESS.into()]));
         shardmill_base::buffer::set_pool_limit(memory.pool_bytes(true));
@@ -138,6 +146,7 @@ impl Node {
             seat: Seat::in_memory(EMBEDDED_ADDRESS, secret.clone()).await?,
             secret,
             launcher: launcher(control.clone()),
+            sharing: Sharing::default(),
             control,
             directories: None,
             scrub_period: Duration::MAX,
@@ -189,7 +198,7 @@ impl Node {
             .zip(&shards)
             .for_each(|(index, shard)| network.attach(&description.address, Target::Shard(index), shard.link.clone()));
 
-        let scheduler = Arc::new(Scheduler::new(control.clone(), description.clone(), parts.launcher));
+        let scheduler = Arc::new(Scheduler::new(control.clone(), description.clone(), parts.launcher, parts.sharing));
         let router = Arc::new(Router {
             seat: seat.clone(),
             storing: (memory.transfer_bytes * usize::from(memory.shards)).min(STORING_BYTES_MAX).into(),

@@ -52,7 +52,7 @@ impl Progress for Bar {
     }
 
     fn stages(&self, stages: &[wire::StageProgress]) {
-        if let Some((stage, number)) = stages.iter().zip(1..).find(|(stage, _)| stage.tasks_done < stage.tasks) {
+        if let Some((stage, number)) = stages.iter().zip(1..).find(|(stage, _)| !stage.is_done && stage.tasks > 0) {
             self.enter(
                 &format!("{number}/{} {}", stages.len(), stage.name),
                 Some(stage.bytes).filter(|&bytes| bytes > 0),

@@ -2,14 +2,16 @@
 
 use crate::terminal::parse_size;
 use futures::FutureExt;
-use shardmill_base::limits::{MIB, REPLICAS_MAX};
-use shardmill_base::{Context, ErrorKind, Result};
+use futures::future::BoxFuture;
+use shardmill_base::limits::MIB;
+use shardmill_base::{Context, ErrorKind, Result, Token};
 use shardmill_client::Client;
 use shardmill_client::local::{LocalOutput, LocalTarget, Scratch};
 use shardmill_coordinator::{Launcher, TaskHost};
-use shardmill_jobs::{Destination, Graph, Location, Progress, Report, Submission, serve_tasks};
+use shardmill_jobs::{Attempts, Destination, Graph, Job, Location, Program, Progress, Recipe, Report, Submission};
+use shardmill_jobs::{Surroundings, Tuning, builtin, serve_tasks};
 use shardmill_node::{MemoryPlan, Node, default_memory};
-use shardmill_rpc::Link;
+use shardmill_rpc::{Link, wire};
 use shardmill_session::Control;
 use std::{ffi::OsString, path::PathBuf, sync::Arc};
 use tokio::runtime::Handle;
@@ -21,7 +23,7 @@ const DOWNLOAD_BYTES: usize = 32 * MIB;
 #[derive(Clone, Debug, Default, clap::Args)]
 pub struct Run {
     /// Files, directories or globs; mill:/PATH for those in a cluster; - for standard input
-    #[arg(required = true, value_name = "INPUT")]
+    #[arg(value_name = "INPUT")]
     pub inputs: Vec<OsString>,
     /// One file, or DIR/ for part files [default: standard output]
     #[arg(short, long, value_name = "PATH")]
@@ -29,18 +31,37 @@ pub struct Run {
     /// Replace the output file if it exists
     #[arg(long)]
     pub force: bool,
-    /// Shuffle partitions, and the number of files in DIR/ [default: by the input's size]
-    #[arg(long, value_name = "N")]
-    pub partitions: Option<u32>,
-    /// Replicas of an output in the cluster [default: 3]
-    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=i64::from(REPLICAS_MAX)))]
-    pub replicas: Option<u8>,
+    /// A setting of the job's own. It may be repeated
+    #[arg(long = "set", value_name = "NAME=VALUE", value_parser = parse_setting)]
+    pub settings: Vec<(String, String)>,
+    /// A file that each task finds in its commands' working directory. It may be repeated
+    #[arg(long = "file", value_name = "PATH")]
+    pub side_files: Vec<OsString>,
+    /// Print the job's stages and channels, and run nothing
+    #[arg(long)]
+    pub explain: bool,
+    /// Print the job's id and return, as `shardmill job submit` does
+    #[arg(long)]
+    pub detach: bool,
     /// Memory for the whole process [default: half of RAM]; on a cluster, for the job's tasks on each node
     #[arg(long, value_name = "SIZE", value_parser = parse_size)]
     pub memory: Option<u64>,
     /// Where an embedded job spills [default: the first of $TMPDIR, /tmp, /var/tmp and . that is on a disk]
     #[arg(long, value_name = "DIR")]
     pub temp_dir: Option<PathBuf>,
+    #[command(flatten)]
+    pub tuning: Tuning,
+}
+
+/// A job that is ready to start.
+pub struct Built {
+    pub graph: Arc<Graph>,
+    recipe: Recipe,
+    is_built_in: bool,
+}
+
+fn parse_setting(text: &str) -> Result<(String, String), &'static str> {
+    text.split_once('=').map(|(name, value)| (name.into(), value.into())).ok_or("expected NAME=VALUE")
 }
 
 /// Removes an unpublished output when its job or download ends, whatever threads still hold it.
@@ -57,20 +78,47 @@ impl Run {
         self.output.as_ref().map_or(Location::Standard, Location::from)
     }
 
-    /// Whether any path is in a cluster.
-    pub fn needs_cluster(&self) -> bool {
-        self.inputs
-            .iter()
-            .map(Location::from)
-            .chain([self.destination()])
-            .any(|path| matches!(path, Location::Cluster(_)))
+    fn recipe(&self, name: &str) -> Recipe {
+        let (inputs, settings, side_files) =
+            (self.inputs.clone(), self.settings.iter().cloned().collect(), self.side_files.clone());
+        Recipe { name: name.into(), inputs, settings, side_files, options: Vec::new() }
     }
 
-    /// Runs `graph` on `cluster`, or embedded if there is none. Dropping the future cancels the job and cleans up.
-    ///
-    /// On a cluster, nodes start this same executable, which must call [`crate::serve_if_task_host`] first thing.
-    pub async fn start(&self, graph: Graph, cluster: Option<&Client>, progress: Arc<dyn Progress>) -> Result<Report> {
-        if cluster.is_none() && self.needs_cluster() {
+    /// On a cluster this same executable is sent to the nodes, so it must pass `build` to [`crate::serve_if_task_host`].
+    pub fn build(&self, name: &str, build: impl FnOnce(&Job) -> Result<()>) -> Result<Built> {
+        let recipe = self.recipe(name);
+        Ok(Built { graph: Arc::new(recipe.build(build)?), recipe, is_built_in: false })
+    }
+
+    pub fn build_in(&self, name: &str, job: &builtin::Builtin) -> Result<Built> {
+        let recipe = Recipe { options: Recipe::encode(job), ..self.recipe(name) };
+        Ok(Built { graph: Arc::new(recipe.build(builtin::build)?), recipe, is_built_in: true })
+    }
+
+    /// Whether any path is in a cluster.
+    pub fn needs_cluster(&self, job: &Built) -> bool {
+        job.graph.locations().chain([&self.destination()]).any(|path| matches!(path, Location::Cluster(_)))
+    }
+
+    pub(crate) fn check_detaching(&self, job: &Built) -> Result<()> {
+        let (output, mut inputs) = (self.destination(), job.graph.inputs());
+        let is_local = |path: &Location| !matches!(path, Location::Cluster(_));
+        let cause = match self.detach {
+            true if !shardmill_session::inherited_fences()?.is_empty() => {
+                "a submitted job would outlast the lease that this runs under"
+            }
+            true if is_local(&output) || inputs.any(is_local) => {
+                "a submitted job needs mill: paths for its inputs and for -o"
+            }
+            _ => return Ok(()),
+        };
+        Err(ErrorKind::Invalid.because(format!("{cause}; use `shardmill job run`")))
+    }
+
+    /// Runs `job` on `cluster`, or embedded if there is none. Dropping the future cancels the job and cleans up.
+    pub async fn start(&self, job: Built, cluster: Option<&Client>, progress: Arc<dyn Progress>) -> Result<Report> {
+        self.check_detaching(&job)?;
+        if cluster.is_none() && self.needs_cluster(&job) {
             return Err(ErrorKind::Invalid.because("a mill: path needs a cluster"));
         }
         let memory = MemoryPlan::new(self.memory.unwrap_or_else(default_memory), None)?;
@@ -90,25 +138,25 @@ impl Run {
         };
         let _unpublished = output.clone().map(AbandonOnDrop);
         let submission = Submission {
-            graph: Arc::new(graph),
-            program: String::new(),
-            inputs: self.inputs.iter().map(Location::from).collect(),
+            graph: job.graph.clone(),
+            recipe: job.recipe,
+            program: if job.is_built_in { Program::BuiltIn } else { Program::File("/proc/self/exe".into()) },
             destination,
-            partitions: self.partitions,
-            replicas: self.replicas,
-            memory: None,
-            embedded_in: None,
+            tuning: self.tuning.clone(),
+            memory: self.memory,
+            is_detached: self.detach,
             progress,
         };
         if let Some(client) = cluster {
-            let program = std::env::current_exe()?.to_string_lossy().into_owned();
-            return Submission { program, memory: self.memory, ..submission }.run(client).await;
+            return submission.run(client).await;
         }
-        let (scratch, graph) = (self.scratch()?, submission.graph.clone());
-        let node = Node::embed(scratch.path().into(), memory, |control| threads(control, graph, output)).await?;
-        Submission { embedded_in: Some(scratch.path().into()), ..submission }
-            .run(&Client::new(node.control().clone()))
-            .await
+        let (scratch, attempts) = (self.scratch()?, CancelOnDrop(Attempts::default()));
+        let (graph, directory) = (job.graph, std::path::absolute(scratch.path())?);
+        let threads =
+            |control| Box::new(Threads { control, graph, directory, output, attempts: attempts.0.clone() }) as _;
+        let node = Node::embed(scratch.path().into(), memory, threads).await?;
+        let submission = Submission { program: Program::Embedded(scratch.path().into()), memory: None, ..submission };
+        submission.run(&Client::new(node.control().clone())).await
     }
 
     fn scratch(&self) -> Result<Scratch> {
@@ -126,16 +174,39 @@ impl Run {
     }
 }
 
+/// Leaves no command running after an embedded job.
+struct CancelOnDrop(Attempts);
+
+impl Drop for CancelOnDrop {
+    fn drop(&mut self) {
+        self.0.cancel_all();
+    }
+}
+
 /// Task hosts that are threads of this process.
-fn threads(control: Control, graph: Arc<Graph>, output: Option<Arc<LocalOutput>>) -> Launcher {
-    Box::new(move |_, _| {
-        let ((link, calls), graph) = (Link::new(), graph.clone());
-        let host = tokio::spawn(serve_tasks(
-            calls,
-            Client::new(control.clone()),
-            move |_| Some(graph.clone()),
-            output.clone(),
-        ));
-        Ok(TaskHost { link, exit: host.map(|_| "it stopped".to_owned()).boxed().shared() })
-    })
+struct Threads {
+    control: Control,
+    graph: Arc<Graph>,
+    directory: PathBuf,
+    output: Option<Arc<LocalOutput>>,
+    attempts: Attempts,
+}
+
+impl Launcher for Threads {
+    fn launch<'a>(&'a self, _: Option<&'a wire::Program>) -> BoxFuture<'a, Result<TaskHost>> {
+        let ((link, calls), graph, client) = (Link::new(), self.graph.clone(), Client::new(self.control.clone()));
+        let surroundings = Surroundings {
+            build: Box::new(move |_| Ok(graph.clone())),
+            connect: Box::new(move |_| Ok(client.clone())),
+            directory: self.directory.clone(),
+            local_output: self.output.clone(),
+            attempts: self.attempts.clone(),
+        };
+        let exit = tokio::spawn(serve_tasks(calls, surroundings)).map(|_| "has stopped".to_owned()).boxed().shared();
+        std::future::ready(Ok(TaskHost { link, exit, process: None })).boxed()
+    }
+
+    fn cluster_file(&self, _: Token) -> Option<String> {
+        None
+    }
 }

@@ -1,31 +1,34 @@
 //! The role that a job's program plays when a node starts it.
 
 use crate::terminal::Terminal;
-use futures::StreamExt;
+use crate::{Job, Result};
 use shardmill_base::buffer::set_pool_limit;
 use shardmill_client::Client;
-use shardmill_jobs::{Graph, serve_tasks};
+use shardmill_jobs::{Surroundings, serve_tasks};
 use shardmill_node::{MemoryPlan, task_hosts};
-use shardmill_rpc::{Link, wire::Request};
-use shardmill_session::Control;
+use shardmill_rpc::{Link, wire};
+use shardmill_session::{ClusterFile, Control};
 use std::sync::Arc;
 
-/// If a node started this process, runs the tasks of `graphs` for it, and exits. Otherwise it returns at once.
-pub fn serve_if_task_host(graphs: impl FnOnce() -> Vec<Graph>) {
+fn connect(start: &wire::StartHost) -> Result<Client> {
+    set_pool_limit(MemoryPlan::task_pool_bytes(start.node.slots, start.task_memory as usize));
+    Ok(Client::new(Control::connect(&ClusterFile::parse(start.cluster_file.as_deref().unwrap_or_default())?)))
+}
+
+/// If a node started this process, runs the tasks of the jobs that `build` describes, and exits. Otherwise it returns at once.
+pub fn serve_if_task_host(build: fn(&Job) -> Result<()>) {
     if task_hosts::is_task_host() {
-        let graphs: Vec<_> = graphs().into_iter().map(Arc::new).collect();
         Terminal::default().run("warn", async |_| {
             let (service, calls) = Link::new();
-            let (cluster, node_hangs_up) = task_hosts::answer_node(service).await?;
-            let graph_named = move |name: &str| graphs.iter().find(|graph| graph.name() == name).cloned();
-            let calls = calls.inspect(|call| {
-                if let Request::StartHost(start) = &call.envelope.request {
-                    set_pool_limit(MemoryPlan::task_pool_bytes(start.node.slots, start.task_memory as usize));
-                }
-            });
-            tokio::spawn(serve_tasks(calls, Client::new(Control::connect(&cluster)), graph_named, None));
-            let _ = node_hangs_up.await;
-            Ok(())
+            let surroundings = Surroundings {
+                build: Box::new(move |recipe| recipe.build(build).map(Arc::new)),
+                connect: Box::new(connect),
+                directory: std::env::current_dir()?,
+                local_output: None,
+                attempts: <_>::default(),
+            };
+            tokio::spawn(serve_tasks(calls, surroundings));
+            task_hosts::answer_node(service).await
         })
     }
 }

@@ -44,6 +44,11 @@ pub fn parse_size(text: &str) -> Result<u64, String> {
         .map_err(|_| "expected a size such as 512MiB or 2G".into())
 }
 
+/// Control characters are shown as escapes. `--json` gives names exactly.
+pub fn printable(text: &str) -> String {
+    text.chars().map(|it| if it.is_control() { it.escape_default().to_string() } else { it.into() }).collect()
+}
+
 /// For example `in 2.00s (1.0 GiB/s)`.
 pub fn rate(bytes: u64, started: Instant) -> String {
     let seconds = started.elapsed().as_secs_f64();

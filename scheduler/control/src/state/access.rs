@@ -83,6 +83,7 @@ impl State {
             }
             _ => Ok(()),
         };
+        let has_submitted = |job: u64| self.jobs.submitter(Token(job)) == Some(principal);
         use Request::*;
         match request {
             GetStatus(_) | CheckChain(_) | LocateBlock(_) => Ok(()),
@@ -132,7 +133,7 @@ impl State {
                 writes(path).and(holds(change.owner))
             }),
 
-            GrantShuffle(grant) if self.jobs.submitter(Token(grant.owner)) == Some(principal) => Ok(()),
+            GrantShuffle(grant) if has_submitted(grant.owner) => Ok(()),
             RegisterApplication(register) => key.check(SHUFFLE).and(holds(register.lease)),
             RegisterShuffle(register) => key.check(SHUFFLE).and(holds(register.shuffle.name.owner)),
             GetShuffle(get) => key.check(SHUFFLE).and(holds(get.application)),
@@ -143,11 +144,15 @@ impl State {
                 key.check(&[Right::Submit]).and(holds(submit.lease))?;
                 submit.plan.destination.iter().try_for_each(|destination| writes(&destination.path))
             }
-            GetJob(get) if self.jobs.submitter(Token(get.job)) == Some(principal) => Ok(()),
+            GetJob(get) if has_submitted(get.job) => Ok(()),
+            CancelJob(cancel) if has_submitted(cancel.job) => Ok(()),
+            ListJobs(_) => key.check(&[Right::Submit]),
 
-            GetJob(_) | SetQuota(_) | EmptyTrash(_) | CreateKey(_) | RevokeKey(_) | ListKeys(_) | ChangeMember(_)
-            | ReadBackup(_) | RestorePiece(_) | SetDraining(_) | ForgetNode(_) | RetireDisk(_) | SetSafeMode(_)
-            | PurgeQuarantine(_) | Rebalance(_) | SetShuffleLimits(_) => key.check(&[Right::Admin]),
+            GetJob(_) | CancelJob(_) | GrantShuffle(_) | SetQuota(_) | EmptyTrash(_) | CreateKey(_) | RevokeKey(_)
+            | ListKeys(_) | ChangeMember(_) | ReadBackup(_) | RestorePiece(_) | SetDraining(_) | ForgetNode(_)
+            | RetireDisk(_) | SetSafeMode(_) | PurgeQuarantine(_) | Rebalance(_) | SetShuffleLimits(_) => {
+                key.check(&[Right::Admin])
+            }
             _ => Err(ErrorKind::Denied.because("only the cluster's own credential may do that")),
         }
     }

@@ -48,7 +48,7 @@ impl State {
             Request::CloseFile(close) => {
                 self.publish(Token(close.lease), &close.destination, std::slice::from_ref(&close.part), now)?;
                 if !close.keep_lease {
-                    self.end_lease(Token(close.lease), effects);
+                    self.end_lease(Token(close.lease), now, effects);
                 }
             }
             other => return Err(wire::unsupported(other)),

@@ -2,6 +2,7 @@
 
 mod access;
 mod files;
+mod jobs;
 mod lineage;
 mod nodes;
 mod replies;
@@ -12,7 +13,6 @@ pub use lineage::Lineage;
 pub use nodes::NodeRecord;
 pub use shuffles::Application;
 
-use crate::jobs::Jobs;
 use replies::Replies;
 use serde::{Deserialize, Serialize};
 use serde_bytes::ByteBuf;
@@ -48,7 +48,7 @@ pub struct State {
     pub leases: Leases,
     pub tree: Tree,
     pub nodes: Membership<NodeRecord>,
-    pub jobs: Jobs,
+    pub jobs: jobs::Jobs,
     pub values: Values,
     pub keys: Keys,
     pub shuffles: shuffles::Shuffles,
@@ -77,7 +77,8 @@ pub fn is_logged(request: &Request) -> bool {
     use Request::*;
     files::is_change(request)
         || shuffles::is_change(request)
-        || matches!(request, AcquireLease(_) | ReleaseLease(_) | SubmitJob(_) | FinishJob(_) | RestorePiece(_))
+        || jobs::is_change(request)
+        || matches!(request, AcquireLease(_) | ReleaseLease(_) | RestorePiece(_))
         || matches!(request, Join(_) | SetDraining(_) | ForgetNode(_) | RetireDisk(_) | SetSafeMode(_))
         || matches!(request, ChangeValues(_) | CreateKey(_) | RevokeKey(_))
 }
@@ -124,7 +125,9 @@ impl State {
         if files::is_change(&envelope.request) {
             return self.change_files(envelope.request, now, effects);
         } else if shuffles::is_change(&envelope.request) {
-            return self.change_shuffles(envelope.request, effects).map(Into::into);
+            return self.change_shuffles(envelope.request, now, effects).map(Into::into);
+        } else if jobs::is_change(&envelope.request) {
+            return self.change_jobs(envelope.request, fences, now, effects);
         }
         effects.nodes_changed =
             !matches!(envelope.request, Request::AcquireLease(_) | Request::ReleaseLease(_) | Request::ChangeValues(_));
@@ -144,15 +147,13 @@ impl State {
             Request::AcquireLease(acquire) => {
                 return Ok(wire::Lease { token: self.acquire(&acquire, principal.as_deref())?.0 }.into());
             }
-            Request::ReleaseLease(release) => self.end_lease(Token(release.token), effects),
-            Request::Join(join) => return self.join(*join, effects).map(Into::into),
+            Request::ReleaseLease(release) => self.end_lease(Token(release.token), now, effects),
+            Request::Join(join) => return self.join(*join, now, effects).map(Into::into),
             Request::SetDraining(set) => self.set_draining(NodeId(set.node), set.draining)?,
-            Request::ForgetNode(forget) => self.forget_node(NodeId(forget.node), effects)?,
+            Request::ForgetNode(forget) => self.forget_node(NodeId(forget.node), now, effects)?,
             Request::RetireDisk(retire) => self.retire_disk(&retire)?,
             Request::SetSafeMode(set) => self.is_in_safe_mode = set.on,
             Request::RestorePiece(piece) => self.restore(*piece, now)?,
-            Request::SubmitJob(submit) => self.submit(*submit, fences, principal)?,
-            Request::FinishJob(finish) => self.finish(*finish, now)?,
             other => return Err(wire::unsupported(&other)),
         }
         Ok(().into())
@@ -174,41 +175,12 @@ impl State {
         }
     }
 
-    fn end_lease(&mut self, token: Token, effects: &mut Effects) {
+    fn end_lease(&mut self, token: Token, now: u64, effects: &mut Effects) {
         for token in self.leases.end(token) {
             self.values.lease_ended(token);
             self.shuffles.lease_ended(token, &mut self.tree.references);
-            self.jobs.lease_ended(token).into_iter().for_each(|block| self.tree.references.unpin(block));
+            self.job_lease_ended(token, now, effects);
             effects.ended_leases.push(token);
         }
-    }
-
-    fn submit(&mut self, mut submit: wire::SubmitJob, fences: Vec<Token>, submitter: Option<String>) -> Result<()> {
-        let job = Token(submit.lease);
-        self.leases.check(job)?;
-        submit.plan.destination.iter().try_for_each(|destination| self.check_destination(destination, 0).map(drop))?;
-        // The job's own blocks last as long as it does.
-        let inputs: Vec<_> = submit.inputs.drain(..).map(BlockId::from).filter(|block| block.owner != job).collect();
-        if inputs.iter().any(|&block| !self.tree.references.contains(block)) {
-            return Err(
-                ErrorKind::NotFound.because("an input was removed or replaced while the job was being submitted")
-            );
-        }
-        self.jobs.start(job, submit, inputs.clone(), fences, submitter)?;
-        inputs.into_iter().for_each(|block| self.tree.references.pin(block));
-        Ok(())
-    }
-
-    /// Publishing the output and marking success are this one change.
-    fn finish(&mut self, finish: wire::FinishJob, now: u64) -> Result<()> {
-        let job = Token(finish.job);
-        let (plan, fences) = self.jobs.running(job)?;
-        let outcome = finish.failure.map_or(Ok(()), |failure| Err((*failure).into())).and_then(|()| {
-            self.check_fences(&fences)?;
-            self.jobs.submitter(job).map(|submitter| self.keys.get(submitter)).transpose()?;
-            plan.destination.map_or(Ok(()), |destination| self.publish(job, &destination, &finish.output, now))
-        });
-        self.jobs.finish(job, outcome);
-        Ok(())
     }
 }

@@ -60,7 +60,7 @@ impl State {
         })
     }
 
-    pub(super) fn join(&mut self, join: wire::Join, effects: &mut Effects) -> Result<wire::Joined> {
+    pub(super) fn join(&mut self, join: wire::Join, now: u64, effects: &mut Effects) -> Result<wire::Joined> {
         self.check_join(&join)?;
         let (node, session) = (NodeId(join.node.id), Token(join.session));
         let wire::Node { address, rack, pool, .. } = &*join.node;
@@ -68,7 +68,7 @@ impl State {
         let earlier = self.nodes.get(node).map(|member| member.description.clone()).unwrap_or_default();
         let description = NodeRecord { join: Kept::new(join), ..earlier };
         if let Some(earlier) = self.nodes.join(&self.leases, node, Member { session, description })? {
-            self.end_lease(earlier, effects);
+            self.end_lease(earlier, now, effects);
         }
         // It is there already if the node joins again under the same session.
         let listing = wire::Change::set_json(format!("{RESERVED_VALUES}/nodes/{node}"), &listing)?;
@@ -88,9 +88,9 @@ impl State {
         self.record(node).map(|record| record.is_draining = draining)
     }
 
-    pub(super) fn forget_node(&mut self, node: NodeId, effects: &mut Effects) -> Result<()> {
+    pub(super) fn forget_node(&mut self, node: NodeId, now: u64, effects: &mut Effects) -> Result<()> {
         let session = self.nodes.remove(node).ok_or_else(|| unknown(node))?.session;
-        self.end_lease(session, effects);
+        self.end_lease(session, now, effects);
         Ok(())
     }
 

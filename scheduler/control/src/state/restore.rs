@@ -54,7 +54,7 @@ impl State {
         let open: Vec<_> = backup.leases.held().collect();
         backup.lineage.resume(&self.lineage, backup.leases.last(), open.iter().copied());
         backup.values.resume(&self.values, incarnation);
-        open.into_iter().for_each(|lease| backup.end_lease(lease, &mut Effects::default()));
+        open.into_iter().for_each(|lease| backup.end_lease(lease, backup.restored_unix_ms, &mut Effects::default()));
         // What is known of a node now, such as that a disk has failed, is newer than the backup.
         for (node, member) in self.nodes.iter() {
             backup.nodes.insert(node, member.clone());

@@ -55,7 +55,7 @@ fn check_name(name: &str) -> Result<()> {
     match (1..=NAME_BYTES_MAX).contains(&name.len()) {
         true => Ok(()),
         false => Err(ErrorKind::Invalid
-            .because(format!("the name of an application or pool has from 1 to {NAME_BYTES_MAX} bytes"))),
+            .because(format!("the name of a job, application or pool has from 1 to {NAME_BYTES_MAX} bytes"))),
     }
 }
 
@@ -140,6 +140,17 @@ impl Shuffles {
             .for_each(|(_, it)| it.let_go(references));
     }
 
+    pub(super) fn register_application(&mut self, lease: Token, name: String, pool: Option<String>) -> Result<()> {
+        check_name(&name).and(pool.as_deref().map_or(Ok(()), check_name))?;
+        self.applications.entry(lease).or_insert(Application {
+            name,
+            pool,
+            last_generation: 0,
+            shuffles: BTreeMap::new(),
+        });
+        Ok(())
+    }
+
     fn register(&mut self, mut register: wire::RegisterShuffle, references: &mut References) -> Result<()> {
         let wire::Shuffle { name, partitions, replicas, .. } = *register.shuffle;
         Tree::check_replicas(replicas)?;
@@ -222,24 +233,21 @@ impl Shuffles {
 }
 
 impl State {
-    pub(super) fn change_shuffles(&mut self, request: Request, effects: &mut Effects) -> Result<()> {
+    pub(super) fn change_shuffles(&mut self, request: Request, now: u64, effects: &mut Effects) -> Result<()> {
         let (shuffles, references) = (&mut self.shuffles, &mut self.tree.references);
         match request {
             Request::RegisterApplication(register) => {
                 let wire::RegisterApplication { lease, name, pool } = *register;
                 self.leases
                     .check(Token(lease))
-                    .and(check_name(&name))
-                    .and(pool.as_deref().map_or(Ok(()), check_name))?;
-                let new = Application { name, pool, last_generation: 0, shuffles: BTreeMap::new() };
-                shuffles.applications.entry(Token(lease)).or_insert(new);
+                    .and_then(|()| shuffles.register_application(Token(lease), name, pool))?;
             }
             Request::RegisterShuffle(register) => shuffles.register(*register, references)?,
             Request::SealShuffle(seal) => shuffles.seal(*seal)?,
             Request::KeepSource(keep) => {
                 let lease = Token(keep.lease);
                 self.leases.check(lease).and_then(|()| shuffles.keep_source(*keep, references))?;
-                self.end_lease(lease, effects);
+                self.end_lease(lease, now, effects);
             }
             Request::RemoveShuffle(remove) if shuffles.get(remove.shuffle).is_some() => {
                 let application =

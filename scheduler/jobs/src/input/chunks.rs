@@ -1,117 +1,217 @@
 //! Reads a split as chunks of whole records. A record belongs to the split that holds its first byte.
 
-use super::{FileRange, Input, Records};
+use super::boundaries::{CSV_RECORD_BYTES_MAX, Quoting};
+use super::{Boundaries, Cutting, FileRange, Inputs};
 use bytesize::ByteSize;
-use shardmill_base::limits::RECORD_BYTES_MAX;
+use shardmill_base::limits::{KIB, RECORD_BYTES_MAX};
 use shardmill_base::{Buffer, Error, ErrorKind, Result};
-use std::{io::Read, ops::Range};
+use std::io::Read;
+use std::ops::Range;
 
-/// One map task's share of the input.
-pub struct Chunks<'a> {
-    input: &'a Input,
-    ranges: std::vec::IntoIter<FileRange>,
-    current: Option<Cursor>,
-    buffer: Buffer,
-    /// The start of a record that the last chunk left out.
-    carried: Range<usize>,
-    chunk_bytes: usize,
-    record_bytes_max: usize,
+/// What a sample takes of each range. In a compressed file it can take only the start.
+pub(crate) const PROBE_BYTES: u64 = 16 * KIB as u64;
+const COMPRESSED_PROBE_BYTES: u64 = 256 * KIB as u64;
+/// How far past its end a range is read at first, for its last record.
+const OVERHANG_BYTES: u64 = 4 * KIB as u64;
+const BYTE_ORDER_MARK: &[u8] = b"\xef\xbb\xbf";
+
+/// Whole records of one file.
+#[derive(Clone, Copy)]
+pub struct Chunk<'a> {
+    /// Each with the byte that ends it, which is added if its file ended first.
+    pub bytes: &'a [u8],
+    /// Rises with the order of the inputs.
+    pub file: usize,
+    pub offset: u64,
 }
 
-struct Cursor {
+#[derive(Clone, Copy)]
+pub(crate) struct ChunkOptions {
+    pub cutting: Cutting,
+    pub chunk_bytes: usize,
+    pub record_bytes_max: usize,
+    pub is_sample: bool,
+}
+
+pub(crate) struct Chunker<'a> {
+    inputs: &'a Inputs,
+    options: ChunkOptions,
+    ranges: std::vec::IntoIter<FileRange>,
     file: usize,
     source: Box<dyn Read + Send>,
+    /// What `source` has yet to give.
     unread: Range<u64>,
+    /// Records that start here or later are another range's.
+    stop: u64,
+    buffer: Buffer,
+    /// Where the buffer starts in the file.
+    offset: u64,
+    /// Of the buffer: the current chunk, and all that has been read.
+    taken: usize,
+    filled: usize,
 }
 
-impl Input {
-    pub(crate) fn chunks(&self, ranges: Vec<FileRange>, chunk_bytes: usize, record_bytes_max: usize) -> Chunks<'_> {
-        let split_bytes: u64 = ranges.iter().map(|piece| piece.range.end - piece.range.start + 1).sum();
-        let chunk_bytes = chunk_bytes.min(2 * split_bytes as usize).max(1);
-        let (ranges, buffer) = (ranges.into_iter(), Buffer::new(chunk_bytes));
-        Chunks { input: self, ranges, current: None, buffer, carried: 0..0, chunk_bytes, record_bytes_max }
+impl<'a> Chunker<'a> {
+    pub fn new(inputs: &'a Inputs, ranges: Vec<FileRange>, mut options: ChunkOptions) -> Self {
+        if let Boundaries::Csv(_) = options.cutting.boundaries {
+            options.record_bytes_max = options.record_bytes_max.min(CSV_RECORD_BYTES_MAX);
+        }
+        let longest = ranges.iter().map(|it| it.range.end - it.range.start).max().unwrap_or(0);
+        let wanted = longest.saturating_add(OVERHANG_BYTES).min(options.chunk_bytes as u64) as usize;
+        options.chunk_bytes = wanted.min(options.record_bytes_max).max(BYTE_ORDER_MARK.len());
+        let (buffer, source) = (Buffer::new(options.chunk_bytes + 1), Box::new(std::io::empty()));
+        let (file, unread, stop, offset, taken, filled) = <_>::default();
+        Self { inputs, options, ranges: ranges.into_iter(), file, source, unread, stop, buffer, offset, taken, filled }
     }
-}
 
-impl Chunks<'_> {
-    /// The next records, each with the byte that ends it. One that ends with its file is given a newline.
-    pub fn next_chunk(&mut self) -> Result<Option<&[u8]>> {
-        self.buffer.copy_within(self.carried.clone(), 0);
-        let mut filled = self.carried.len();
+    #[inline]
+    pub fn chunk(&self) -> Chunk<'_> {
+        Chunk { bytes: &self.buffer[..self.taken], file: self.file, offset: self.offset }
+    }
+
+    /// Moves to the next chunk. False at the end of the split.
+    pub fn advance(&mut self) -> Result<bool> {
+        let (boundaries, taken) = (self.options.cutting.boundaries, std::mem::take(&mut self.taken));
+        self.discard(taken);
         loop {
-            let searched = filled;
-            filled = self.fill(filled, self.buffer.len().min(filled + self.chunk_bytes))?;
-            if let Some(end) = self.input.records.last_end(&self.buffer[searched..filled]) {
-                self.carried = searched + end + 1..filled;
-                return Ok(Some(&self.buffer[..self.carried.start]));
+            if self.offset >= self.stop {
+                let Some(range) = self.ranges.next() else { return Ok(false) };
+                self.open(range)?;
+                continue;
             }
-            let Some(cursor) = &self.current else {
-                self.carried = 0..0;
-                return Ok(None);
-            };
-            if filled > self.record_bytes_max {
-                return Err(self.too_long(cursor.file, cursor.unread.start.saturating_sub(filled as u64)));
+            let has_ended = self.fill()? == 0;
+            let limit = (self.stop - self.offset).try_into().unwrap_or(usize::MAX);
+            self.taken = boundaries.whole(&self.buffer[..self.filled], limit);
+            if let Some(terminator) =
+                boundaries.terminator().filter(|_| has_ended && self.taken == 0 && self.filled > 0)
+            {
+                (self.buffer[self.filled], self.filled) = (terminator, self.filled + 1);
+                self.taken = boundaries.whole(&self.buffer[..self.filled], limit);
             }
-            if filled == self.buffer.len() {
-                let mut larger = Buffer::new((2 * filled).min(self.record_bytes_max + 1));
-                larger[..filled].copy_from_slice(&self.buffer);
-                self.buffer = larger;
-            }
-        }
-    }
-
-    /// Reads until the buffer holds `limit` bytes or the split ends, and returns what it holds.
-    fn fill(&mut self, mut filled: usize, limit: usize) -> Result<usize> {
-        while filled < limit {
-            match &mut self.current {
-                None => match self.ranges.next() {
-                    Some(next) => self.current = self.open(next)?,
-                    None => break,
-                },
-                Some(cursor) if cursor.unread.is_empty() => {
-                    if self.input.records.last_end(&self.buffer[filled.saturating_sub(1)..filled]).is_none()
-                        && filled > 0
-                    {
-                        self.buffer[filled] = b'\n';
-                        filled += 1;
-                    }
-                    self.current = None;
+            match self.taken {
+                1.. => return Ok(true),
+                _ if self.filled > self.options.record_bytes_max => return Err(self.too_long()),
+                _ if has_ended && self.filled > 0 => {
+                    let is_csv = matches!(boundaries, Boundaries::Csv(_));
+                    return Err(self.refuse(if is_csv {
+                        "a quote is never closed"
+                    } else {
+                        "the file ends inside a record"
+                    }));
                 }
-                Some(cursor) => {
-                    let length = (cursor.unread.end - cursor.unread.start).min((limit - filled) as u64) as usize;
-                    self.input.fill(cursor.file, &mut cursor.source, &mut self.buffer[filled..filled + length])?;
-                    (cursor.unread.start, filled) = (cursor.unread.start + length as u64, filled + length);
-                }
-            }
-        }
-        Ok(filled)
-    }
-
-    /// `None` if no record begins in the range.
-    fn open(&self, FileRange { file, range }: FileRange) -> Result<Option<Cursor>> {
-        let Some(mut start) = self.input.record_start(file, range.clone())? else { return Ok(None) };
-        let end = self.input.record_start(file, range.end..range.end + self.record_bytes_max as u64 + 1)?;
-        let end = end.ok_or_else(|| self.too_long(file, range.end))?;
-        if start == 0 && self.input.records == Records::Words {
-            match self.input.read(file, 0..end.min(3))?[..] {
-                [0xef, 0xbb, 0xbf] => start = 3,
-                [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
-                    let name = &self.input.files[file].name;
-                    return Err(ErrorKind::Other
-                        .because(format!("{name}: it is UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`")));
-                }
+                _ if has_ended => self.stop = 0,
                 _ => {}
             }
         }
-        Ok(Some(Cursor { file, source: self.input.open(file, start..end)?, unread: start..end }))
     }
 
-    fn too_long(&self, file: usize, position: u64) -> Error {
-        let record = if self.input.records == Records::Lines { "line" } else { "word" };
-        let (name, limit) = (&self.input.files[file].name, ByteSize(self.record_bytes_max as u64));
-        let advice = if self.record_bytes_max < RECORD_BYTES_MAX { "; raise --memory to allow more" } else { "" };
-        ErrorKind::Other
-            .because(format!("{name}: the {record} at byte {position} is longer than the limit of {limit}{advice}"))
+    fn discard(&mut self, bytes: usize) {
+        self.buffer.copy_within(bytes..self.filled, 0);
+        (self.offset, self.filled) = (self.offset + bytes as u64, self.filled - bytes);
+    }
+
+    /// Reads more, and leaves a byte free. Returns how much: nothing only at the end of the file, or past the limit.
+    fn fill(&mut self) -> Result<usize> {
+        let wanted = self.options.chunk_bytes.max(2 * self.filled).min(self.options.record_bytes_max + 1);
+        if wanted >= self.buffer.len() {
+            let mut larger = Buffer::new(wanted + 1);
+            larger[..self.filled].copy_from_slice(&self.buffer[..self.filled]);
+            self.buffer = larger;
+        }
+        let (start, length) = (self.unread.start, self.inputs.readable_length(self.file));
+        if self.unread.is_empty() && start < length {
+            let end = self.stop.max(2 * start - self.stop.min(start)).saturating_add(OVERHANG_BYTES);
+            self.unread = start..if self.inputs.is_compressed(self.file) { length } else { end.min(length) };
+            self.source = self.inputs.open(self.file, self.unread.clone())?;
+        }
+        let room = (self.unread.end - start).min(wanted.saturating_sub(self.filled) as u64) as usize;
+        let read = self.inputs.fill(self.file, &mut self.source, &mut self.buffer[self.filled..self.filled + room])?;
+        (self.unread.start, self.filled) = (start + read as u64, self.filled + read);
+        Ok(read)
+    }
+
+    /// Moves to the range's first record, or else to its stop.
+    fn open(&mut self, FileRange { file, range }: FileRange) -> Result<()> {
+        let ChunkOptions { cutting: Cutting { boundaries, is_text }, is_sample, .. } = self.options;
+        // No edge falls inside a byte order mark.
+        let edge = |at: u64| if is_text && at > 0 { at.max(BYTE_ORDER_MARK.len() as u64 + 1) } else { at };
+        let (start, end) = (edge(range.start), edge(range.end));
+        let (offset, seeks) = match boundaries {
+            Boundaries::Fixed(width) => (start.next_multiple_of(width.get() as u64), false),
+            _ => (start.saturating_sub(1), start > 0),
+        };
+        let probe = if self.inputs.is_compressed(file) { COMPRESSED_PROBE_BYTES } else { PROBE_BYTES };
+        self.stop = if is_sample { end.min(start + probe) } else { end };
+        (self.file, self.offset, self.unread, self.filled) = (file, offset, offset..offset, 0);
+        if start == 0 && is_text {
+            self.fill()?;
+            match self.buffer[..self.filled] {
+                [0xff, 0xfe, ..] | [0xfe, 0xff, ..] => {
+                    return Err(self.refuse("it is UTF-16; convert it with `iconv -f UTF-16 -t UTF-8`"));
+                }
+                ref head if head.starts_with(BYTE_ORDER_MARK) => self.discard(BYTE_ORDER_MARK.len()),
+                _ => {}
+            }
+        }
+        let mut quoting = match boundaries {
+            Boundaries::Csv(delimiter) if seeks => self.quoting_at(offset, delimiter)?,
+            _ => Quoting::Open,
+        };
+        while seeks && self.offset < end && self.fill()? > 0 {
+            let read = &self.buffer[..self.filled];
+            if let Some(length) = boundaries.first_from(quoting, read) {
+                self.discard(length);
+                self.stop = self.stop.max(end.min(self.offset + 1));
+                break;
+            } else if let Boundaries::Csv(delimiter) = boundaries {
+                quoting = quoting.after(read, delimiter);
+            }
+            self.discard(self.filled);
+        }
+        Ok(())
+    }
+
+    /// Follows every possible state from further and further back, until one is left. A sample settles for a guess.
+    fn quoting_at(&self, position: u64, delimiter: u8) -> Result<Quoting> {
+        let mut reach = PROBE_BYTES;
+        loop {
+            let start = position.saturating_sub(reach);
+            let mut states =
+                if start == 0 { vec![Quoting::Open] } else { vec![Quoting::Open, Quoting::Bare, Quoting::Quoted] };
+            let (mut source, mut piece, mut unquoted) =
+                (self.inputs.open(self.file, start..position)?, [0; 16 * KIB], 0);
+            for at in (start..position).step_by(piece.len()) {
+                let piece = &mut piece[..(position - at).min(16 * KIB as u64) as usize];
+                self.inputs.fill(self.file, &mut source, piece)?;
+                let piece = piece.strip_prefix(BYTE_ORDER_MARK).filter(|_| at == 0).unwrap_or(piece);
+                states.iter_mut().for_each(|state| *state = state.after(piece, delimiter));
+                unquoted = memchr::memrchr(b'"', piece).map_or(unquoted + piece.len(), |quote| piece.len() - quote);
+                // If it is quoted after all, the task that owns the record refuses it.
+                if unquoted > CSV_RECORD_BYTES_MAX && states.iter().any(|&state| state != Quoting::Quoted) {
+                    states.retain(|&state| state != Quoting::Quoted);
+                }
+                states.sort_unstable();
+                states.dedup();
+            }
+            if states.len() == 1 || self.options.is_sample {
+                return Ok(states[0]);
+            }
+            reach = (reach * 8).max(CSV_RECORD_BYTES_MAX as u64 + PROBE_BYTES);
+        }
+    }
+
+    fn refuse(&self, cause: &str) -> Error {
+        self.inputs.blame(self.file, self.offset, self.options.cutting, ErrorKind::BadRecord.because(cause))
+    }
+
+    fn too_long(&self) -> Error {
+        let limit = self.options.record_bytes_max;
+        let advice = match self.options.cutting.boundaries {
+            Boundaries::Csv(_) if limit == CSV_RECORD_BYTES_MAX => "; look for a quote that is never closed",
+            _ if limit < RECORD_BYTES_MAX => "; raise --memory to allow more",
+            _ => "",
+        };
+        self.refuse(&format!("the record is longer than the limit of {}{advice}", ByteSize(limit as u64)))
     }
 }
 
@@ -119,50 +219,90 @@ impl Chunks<'_> {
 mod tests {
     use super::*;
     use crate::input::InputFile;
+    use proptest::prelude::*;
 
-    /// Everything that the splits yield, when each file is cut every `split_bytes`.
-    fn read_all(files: &[&[u8]], records: Records, split_bytes: u64, chunk_bytes: usize) -> Result<Vec<u8>> {
-        let directory = tempfile::tempdir().unwrap();
-        let save = |(index, bytes)| {
-            let path = directory.path().join(format!("{index}"));
-            std::fs::write(&path, bytes).unwrap();
-            InputFile::local(format!("file {index}"), path.clone().into(), &path.metadata().unwrap())
-        };
-        let input = Input::with_readers(files.iter().enumerate().map(save).collect(), Vec::new(), records);
-        let cut = |(file, bytes): (usize, &&[u8])| {
-            let length = bytes.len() as u64;
-            (0..length)
-                .step_by(split_bytes as usize)
-                .map(move |start| FileRange { file, range: start..length.min(start + split_bytes) })
-        };
-        let (mut ranges, mut all) = (files.iter().enumerate().flat_map(cut).peekable(), Vec::new());
-        while ranges.peek().is_some() {
-            let mut chunks = input.chunks(ranges.by_ref().take(1 + chunk_bytes % 3).collect(), chunk_bytes, 20);
-            while let Some(chunk) = chunks.next_chunk()? {
-                assert_eq!(records.last_end(chunk), Some(chunk.len() - 1));
-                all.extend_from_slice(chunk);
+    /// The records that the splits yield, when the file is cut every `split_bytes`.
+    fn read_all(bytes: &[u8], cutting: Cutting, split_bytes: u64, chunk_bytes: usize) -> Result<Vec<Vec<u8>>> {
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, bytes).unwrap();
+        let inputs =
+            Inputs::local(vec![InputFile::local("file".into(), file.path().into(), &file.path().metadata().unwrap())]);
+        let (length, mut records) = (bytes.len() as u64, Vec::new());
+        let options = ChunkOptions { cutting, chunk_bytes, record_bytes_max: 100_000, is_sample: false };
+        for start in (0..length).step_by(split_bytes as usize) {
+            let range = FileRange { file: 0, range: start..length.min(start + split_bytes) };
+            let mut chunker = Chunker::new(&inputs, vec![range], options);
+            while chunker.advance()? {
+                let mut rest = chunker.chunk().bytes;
+                while let Some(length) = cutting.boundaries.first(rest) {
+                    records.push(rest.split_off(..length).unwrap().to_vec());
+                }
+                assert!(rest.is_empty());
             }
         }
-        Ok(all)
+        Ok(records)
     }
 
-    #[test]
-    fn every_split_and_chunk_size_yields_each_record_once() {
-        let files: [&[u8]; 5] =
-            [b"a\n\nbb\r\nccc\r\n\r\nlong line of text\nend", b"", b"\n", b"x", b"\xef\xbb\xbfy z\n"];
-        let text = b"a\n\nbb\r\nccc\r\n\r\nlong line of text\nend\n\nx\n";
-        for (split_bytes, chunk_bytes) in (1..40).flat_map(|split| (1..12).map(move |chunk| (split, chunk))) {
-            let read = |records| read_all(&files, records, split_bytes, chunk_bytes).unwrap();
-            assert_eq!(read(Records::Lines), [text, files[4]].concat(), "{split_bytes} {chunk_bytes}");
-            assert_eq!(read(Records::Words), [text, &b"y z\n"[..]].concat(), "{split_bytes} {chunk_bytes}");
+    #[track_caller]
+    fn sweep(text: &str, boundaries: Boundaries, is_text: bool, expected: &[&str]) {
+        for (split_bytes, chunk_bytes) in (1..=text.len()).flat_map(|split| [1, 4, 7, 100].map(|chunk| (split, chunk)))
+        {
+            let records =
+                read_all(text.as_bytes(), Cutting { boundaries, is_text }, split_bytes as u64, chunk_bytes).unwrap();
+            assert_eq!(Vec::from_iter(records.iter().map(|it| str::from_utf8(it).unwrap())), expected, "{split_bytes}");
         }
     }
 
     #[test]
-    fn a_line_past_the_limit_is_refused_by_name() {
-        for split_bytes in [3, 1000] {
-            let error = read_all(&[b"ok\n", &[b'x'; 50]], Records::Lines, split_bytes, 8).unwrap_err();
-            assert!(error.message.starts_with("file 1: the line at byte"), "{error}");
+    fn each_record_is_read_once_wherever_the_edges_fall() {
+        sweep(
+            "\u{feff}a\n\nbcd\r\nefghijklm\nn",
+            Boundaries::Byte(b'\n'),
+            false,
+            &["\u{feff}a\n", "\n", "bcd\r\n", "efghijklm\n", "n\n"],
+        );
+        sweep("\u{feff}a  bc\r\nd", Boundaries::WhiteSpace, true, &["a ", " ", "bc\r", "\n", "d\n"]);
+        sweep("a\nb\nc", Boundaries::Byte(b'\n'), true, &["a\n", "b\n", "c\n"]);
+        sweep("abcdefghi", Boundaries::Fixed(3.try_into().unwrap()), false, &["abc", "def", "ghi"]);
+        let rows = ["\"a\nb\",c\r", "\n", "5\" disk,\"\"\"\n\"\n", "\"\r\n,\"\"x\"\n"];
+        sweep(&format!("\u{feff}{}", rows.concat().trim_end()), Boundaries::Csv(b','), true, &rows);
+    }
+
+    #[test]
+    fn a_record_that_is_too_long_or_cut_off_is_named() {
+        let refusal = |bytes: &[u8], boundaries| {
+            read_all(bytes, Cutting { boundaries, is_text: true }, 9000, 64).unwrap_err().message
+        };
+        let long = [b"a\n", &[b'x'; 100_001][..], b"\n"].concat();
+        assert!(refusal(&long, Boundaries::Byte(b'\n')).starts_with("file, line 2 (byte 2): the record is longer"));
+        assert_eq!(refusal(b"a\n\"b\nc\n", Boundaries::Csv(b',')), "file, line 2 (byte 2): a quote is never closed");
+        assert_eq!(
+            refusal(b"abc", Boundaries::Fixed(2.try_into().unwrap())),
+            "file, byte 2: the file ends inside a record"
+        );
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 64, ..crate::operators::tests::seeded() })]
+        /// Long runs put the edges further from the file's start than a split first looks back.
+        #[test]
+        fn splits_of_csv_have_the_rows_that_one_parser_finds(
+            runs in prop::collection::vec(("[\",\nx]{1,3}", prop_oneof![9 => Just(1usize), 1 => 1..9000usize]), 1..60),
+            split_bytes in 2000..30_000u64,
+        ) {
+            let text = runs.iter().map(|(run, count)| run.repeat(*count)).collect::<String>();
+            let rows = |bytes: &[u8]| {
+                let reader = csv::ReaderBuilder::new().has_headers(false).flexible(true).from_reader(bytes);
+                reader.into_byte_records().map(Result::unwrap).collect::<Vec<_>>()
+            };
+            let cutting = Cutting { boundaries: Boundaries::Csv(b','), is_text: true };
+            match read_all(text.as_bytes(), cutting, split_bytes, 5000) {
+                Ok(records) => {
+                    let records = records.iter().filter(|record| record[..] != *b"\n");
+                    prop_assert!(records.flat_map(|record| rows(record)).eq(rows(text.as_bytes())))
+                }
+                Err(_) => prop_assert!(read_all(text.as_bytes(), cutting, 1 << 30, 5000).is_err()),
+            }
         }
     }
 }

@@ -1,15 +1,18 @@
-//! A job's input: its files, wherever they are, and where their records begin.
+//! A job's input files, wherever they are.
 
+mod boundaries;
 mod chunks;
 mod resolve;
 
-pub use chunks::Chunks;
+pub use boundaries::Boundaries;
+pub use chunks::Chunk;
+pub(crate) use chunks::{ChunkOptions, Chunker, PROBE_BYTES};
 pub(crate) use resolve::Resolver;
 
 use bytes::{Buf, Bytes};
 use serde::{Deserialize, Serialize};
-use shardmill_base::limits::{KIB, MIB};
-use shardmill_base::{BlockId, Context, ErrorKind, Result};
+use shardmill_base::limits::{GIB, MIB};
+use shardmill_base::{BlockId, Context, Error, ErrorKind, Result};
 use shardmill_client::{Client, FileReader};
 use shardmill_rpc::wire;
 use std::ffi::OsString;
@@ -18,46 +21,43 @@ use std::io::{self, Read, Seek, SeekFrom};
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 
-const SCAN_BYTES_FIRST: u64 = 4 * KIB as u64;
-const SCAN_BYTES_MAX: u64 = MIB as u64;
-/// How far a sample looks for the start of a record.
-const SAMPLE_REACH: u64 = 256 * KIB as u64;
+/// Further into a file, a bad record is named by its byte alone.
+const COUNTED_BYTES_MAX: u64 = 4 * GIB as u64;
 
-/// How input is cut into records. The end of a file always ends one.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Records {
-    /// Ended by a newline. Every other byte is kept.
-    Lines,
-    /// Ended by any ASCII white space. A UTF-8 byte order mark is dropped.
-    Words,
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Cutting {
+    pub boundaries: Boundaries,
+    /// A byte order mark is dropped.
+    pub is_text: bool,
 }
 
-/// Space, tab, newline, vertical tab, form feed or carriage return.
-pub(crate) fn is_white_space(byte: u8) -> bool {
-    matches!(byte, b' ' | b'\t'..=b'\r')
+#[derive(Clone, Copy, Serialize, Deserialize)]
+enum Codec {
+    Gzip,
+    Zstd,
 }
 
-impl Records {
-    pub(crate) fn first_end(self, bytes: &[u8]) -> Option<usize> {
-        match self {
-            Self::Lines => memchr::memchr(b'\n', bytes),
-            Self::Words => bytes.iter().copied().position(is_white_space),
-        }
+impl Codec {
+    fn of(name: &str) -> Option<Self> {
+        [(".gz", Self::Gzip), (".zst", Self::Zstd)].into_iter().find(|it| name.ends_with(it.0)).map(|it| it.1)
     }
 
-    pub(crate) fn last_end(self, bytes: &[u8]) -> Option<usize> {
-        match self {
-            Self::Lines => memchr::memrchr(b'\n', bytes),
-            Self::Words => bytes.iter().copied().rposition(is_white_space),
-        }
+    fn decode(codec: Option<Self>, source: Box<dyn Read + Send>) -> Result<Box<dyn Read + Send>> {
+        Ok(match codec {
+            None => source,
+            Some(Self::Gzip) => Box::new(flate2::read::MultiGzDecoder::new(source)),
+            Some(Self::Zstd) => Box::new(zstd::Decoder::new(source)?),
+        })
     }
 }
 
 #[derive(Serialize, Deserialize)]
 pub(crate) struct InputFile {
     pub name: String,
+    /// As it is stored.
     pub length: u64,
     source: Source,
+    codec: Option<Codec>,
 }
 
 #[derive(Serialize, Deserialize)]
@@ -83,7 +83,7 @@ struct InputBlock {
 }
 
 /// The records that begin in `range` of a file.
-#[derive(Serialize, Deserialize)]
+#[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct FileRange {
     pub file: usize,
     pub range: Range<u64>,
@@ -91,7 +91,7 @@ pub(crate) struct FileRange {
 
 impl InputFile {
     fn local(name: String, path: OsString, found: &std::fs::Metadata) -> Self {
-        Self { name, length: found.len(), source: Source::Local { path, inode: found.ino() } }
+        Self { name, length: found.len(), source: Source::Local { path, inode: found.ino() }, codec: None }
     }
 
     fn of_blocks(name: String, blocks: Vec<wire::Block>) -> Self {
@@ -102,7 +102,11 @@ impl InputFile {
             grant: block.grant.clone().filter(|grant| grant.holder.is_some()),
         };
         let length = blocks.iter().map(|block| block.length).sum();
-        Self { name, length, source: Source::Blocks(blocks.iter().map(describe).collect()) }
+        Self { name, length, source: Source::Blocks(blocks.iter().map(describe).collect()), codec: None }
+    }
+
+    pub fn is_compressed(&self) -> bool {
+        self.codec.is_some()
     }
 
     fn stored(&self) -> &[InputBlock] {
@@ -151,105 +155,84 @@ fn read_cluster_file(file: &FileReader, range: Range<u64>) -> Box<dyn Read + Sen
 }
 
 /// All of a job's input files.
-pub struct Input {
-    files: Vec<InputFile>,
+pub(crate) struct Inputs {
+    pub files: Vec<InputFile>,
     /// For each file in the cluster.
     readers: Vec<Option<FileReader>>,
-    /// Where each file ends, with the files laid end to end.
-    ends: Vec<u64>,
-    records: Records,
 }
 
-fn changed() -> shardmill_base::Error {
+fn changed() -> Error {
     ErrorKind::Other.because("it was replaced or cut short while the job was reading it")
 }
 
-impl Input {
-    pub(crate) fn new(client: &Client, files: Vec<InputFile>, records: Records, read_ahead: usize) -> Self {
+impl Inputs {
+    pub fn new(client: &Client, files: Vec<InputFile>, read_ahead: usize) -> Self {
         let open = |file: &InputFile| FileReader::new(client.clone(), file.name.clone(), file.blocks().collect());
         let readers =
-            files.iter().map(|file| file.is_in_cluster().then(|| open(file).read_ahead_at_most(read_ahead))).collect();
-        Self::with_readers(files, readers, records)
+            files.iter().map(|it| it.is_in_cluster().then(|| open(it).read_ahead_at_most(read_ahead))).collect();
+        Self { files, readers }
     }
 
-    fn with_readers(files: Vec<InputFile>, readers: Vec<Option<FileReader>>, records: Records) -> Self {
-        let ends =
-            files.iter().scan(0, |end, file| Some(std::mem::replace(end, *end + file.length) + file.length)).collect();
-        Self { files, readers, ends, records }
+    #[cfg(test)]
+    fn local(files: Vec<InputFile>) -> Self {
+        Self { files, readers: Vec::new() }
     }
 
-    /// Of all the files together.
-    pub fn length(&self) -> u64 {
-        self.ends.last().copied().unwrap_or(0)
+    fn is_compressed(&self, file: usize) -> bool {
+        self.files[file].is_compressed()
     }
 
-    pub fn records(&self) -> Records {
-        self.records
+    /// A compressed file's is not known.
+    pub fn readable_length(&self, file: usize) -> u64 {
+        if self.is_compressed(file) { u64::MAX } else { self.files[file].length }
     }
 
-    /// Up to `bytes` from the first record that begins at or soon after `position`. The last record may be cut off.
-    pub fn sample(&self, position: u64, bytes: usize) -> Result<Vec<u8>> {
-        let file = self.ends.partition_point(|&end| end <= position);
-        let Some(length) = self.files.get(file).map(|file| file.length) else { return Ok(Vec::new()) };
-        let position = position - (self.ends[file] - length);
-        // One read serves in the usual case, where a record begins early in it.
-        let mut sample = self.read(file, position..length.min(position + bytes as u64))?;
-        match self.records.first_end(&sample) {
-            _ if position == 0 => {}
-            Some(end) if end < bytes / 2 => drop(sample.drain(..=end)),
-            _ => {
-                let start = self.record_start(file, position..position + SAMPLE_REACH)?.unwrap_or(length);
-                sample = self.read(file, start..length.min(start + bytes as u64))?;
-            }
-        }
-        Ok(sample)
-    }
-
-    fn open(&self, file: usize, range: Range<u64>) -> Result<Box<dyn Read + Send>> {
-        let Source::Local { path, inode } = &self.files[file].source else {
-            return Ok(self.readers[file]
-                .as_ref()
-                .map_or(Box::new(io::empty()), |reader| read_cluster_file(reader, range)));
+    /// A compressed file is read from its start. The reader may go on past the range.
+    pub fn open(&self, file: usize, range: Range<u64>) -> Result<Box<dyn Read + Send>> {
+        let InputFile { name, source, codec, length } = &self.files[file];
+        let range = if codec.is_some() { 0..*length } else { range };
+        let Source::Local { path, inode } = source else {
+            let reader = self.readers[file].as_ref();
+            return Codec::decode(*codec, reader.map_or(Box::new(io::empty()), |it| read_cluster_file(it, range)));
         };
         let open = || {
             let mut local = File::open(path)?;
             local.seek(SeekFrom::Start(range.start))?;
-            if local.metadata()?.ino() == *inode { Ok(local) } else { Err(changed()) }
+            if local.metadata()?.ino() == *inode { Codec::decode(*codec, Box::new(local)) } else { Err(changed()) }
         };
-        Ok(Box::new(open().context(|| &self.files[file].name)?))
+        open().context(|| name)
     }
 
-    fn fill(&self, file: usize, source: &mut dyn Read, target: &mut [u8]) -> Result<()> {
-        let filled = source.read_exact(target);
-        match &self.files[file] {
-            // The cluster's reader names the file itself.
-            InputFile { source: Source::Blocks(_), .. } => Ok(filled?),
-            local => filled
-                .map_err(|error| if error.kind() == io::ErrorKind::UnexpectedEof { changed() } else { error.into() })
-                .context(|| &local.name),
-        }
-    }
-
-    fn read(&self, file: usize, range: Range<u64>) -> Result<Vec<u8>> {
-        let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.fill(file, &mut self.open(file, range)?, &mut bytes)?;
-        Ok(bytes)
-    }
-
-    /// The first position in `within` where a record begins or the file ends.
-    fn record_start(&self, file: usize, within: Range<u64>) -> Result<Option<u64>> {
-        let length = self.files[file].length;
-        if within.start == 0 || within.start >= length {
-            return Ok(Some(within.start.min(length)));
-        }
-        let (mut position, mut step, end) = (within.start - 1, SCAN_BYTES_FIRST, length.min(within.end - 1));
-        while position < end {
-            let bytes = self.read(file, position..end.min(position + step))?;
-            if let Some(found) = self.records.first_end(&bytes) {
-                return Ok(Some(position + found as u64 + 1));
+    /// Returns less than all of `target` only at the end of a compressed file.
+    fn fill(&self, file: usize, source: &mut dyn Read, target: &mut [u8]) -> Result<usize> {
+        let (InputFile { name, codec, .. }, mut filled) = (&self.files[file], 0);
+        while filled < target.len() {
+            match source.read(&mut target[filled..]) {
+                Ok(0) if codec.is_some() => break,
+                Ok(0) => return Err(changed()).context(|| name),
+                Ok(read) => filled += read,
+                Err(error) if error.kind() == io::ErrorKind::Interrupted => {}
+                // The cluster's reader names the file itself.
+                Err(error) => return Err(error.downcast::<Error>().or_else(|error| Err(error).context(|| name))?),
             }
-            (position, step) = (position + bytes.len() as u64, SCAN_BYTES_MAX.min(step * 4));
         }
-        Ok((length < within.end).then_some(length))
+        Ok(filled)
+    }
+
+    /// Puts a record's place in front of the error that it has caused.
+    pub fn blame(&self, file: usize, offset: u64, cutting: Cutting, error: Error) -> Error {
+        let count_lines = || {
+            let (mut before, mut piece, mut lines) = (self.open(file, 0..offset).ok()?.take(offset), vec![0; MIB], 1);
+            while let read @ 1.. = before.read(&mut piece).ok()? {
+                lines += memchr::memchr_iter(b'\n', &piece[..read]).count();
+            }
+            Some(lines)
+        };
+        let has_lines = cutting.boundaries.terminator() == Some(b'\n') && offset <= COUNTED_BYTES_MAX;
+        let place = match has_lines.then(count_lines).flatten() {
+            Some(line) => format!("line {line} (byte {offset})"),
+            None => format!("byte {offset}"),
+        };
+        Error { message: format!("{}, {place}: {error}", self.files[file].name), ..error }
     }
 }

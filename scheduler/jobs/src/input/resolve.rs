@@ -1,10 +1,10 @@
 //! From the inputs that a user names to files that tasks can read at any offset.
 
-use super::{InputFile, read_cluster_file};
+use super::{Codec, InputFile, read_cluster_file};
 use crate::{Location, Progress, Transfer};
 use futures::TryStreamExt;
 use shardmill_base::limits::MIB;
-use shardmill_base::{Context, Result, Token};
+use shardmill_base::{Context, ErrorKind, Result, Token};
 use shardmill_client::{BlockWriter, Client, FileReader, WriteOptions};
 use shardmill_rpc::wire;
 use std::fs::File;
@@ -18,11 +18,25 @@ enum Found {
     Cluster(wire::Entry),
 }
 
+impl Found {
+    fn length(&self) -> u64 {
+        match self {
+            Self::StandardInput => 0,
+            Self::Local(path) => path.metadata().map_or(0, |it| it.len()),
+            Self::Cluster(entry) => entry.length,
+        }
+    }
+}
+
+#[derive(Clone)]
 pub(crate) struct Resolver {
     pub client: Client,
     pub job: Token,
     /// Set if the tasks can read local files.
     pub spool: Option<PathBuf>,
+    /// Of the copies in the cluster.
+    pub replicas: u8,
+    pub slots: u64,
     pub progress: Arc<dyn Progress>,
 }
 
@@ -46,20 +60,32 @@ fn find_local(path: &Path, found: &mut Vec<Found>) -> Result<()> {
 }
 
 impl Resolver {
-    /// Finds every input before it copies any, so that a mistyped name costs nothing.
-    pub async fn resolve(self, inputs: &[Location]) -> Result<Vec<InputFile>> {
-        let mut found = Vec::new();
-        for input in inputs {
-            match input {
-                Location::Standard => found.push(Found::StandardInput),
-                Location::Local(path) => find_local(path, &mut found)?,
-                Location::Cluster(path) => {
-                    found.extend(self.find_in_cluster(path).await?.into_iter().map(Found::Cluster))
+    /// The files of each group of inputs. It finds every input before it copies any, so a mistyped name costs nothing.
+    ///
+    /// A side file keeps its bytes, compressed or not.
+    pub async fn resolve(self, groups: &[&[Location]], side_files: &[Location]) -> Result<Vec<Vec<InputFile>>> {
+        let (mut all, data_groups) = (Vec::new(), groups.len());
+        for inputs in groups.iter().copied().chain(side_files.chunks(1)) {
+            let found: &mut Vec<_> = all.push_mut(Vec::new());
+            for input in inputs {
+                match input {
+                    Location::Standard => found.push(Found::StandardInput),
+                    Location::Local(path) => find_local(path, found)?,
+                    Location::Cluster(path) => {
+                        found.extend(self.find_in_cluster(path).await?.into_iter().map(Found::Cluster))
+                    }
                 }
             }
         }
+        if groups.iter().filter(|inputs| inputs.contains(&Location::Standard)).count() > 1 {
+            return Err(ErrorKind::Invalid.because("standard input can be read only once"));
+        }
         shardmill_client::unblock(move || {
-            found.into_iter().enumerate().map(|(index, found)| self.prepare(index, found)).collect()
+            let share = all.iter().flatten().map(Found::length).sum::<u64>() / (2 * self.slots).max(1);
+            let group = |(index, found): (usize, Vec<_>)| {
+                found.into_iter().map(|found| self.prepare(found, share, index < data_groups)).collect()
+            };
+            all.into_iter().enumerate().map(group).collect()
         })
         .await
     }
@@ -80,49 +106,54 @@ impl Resolver {
         Ok(files)
     }
 
-    fn prepare(&self, index: usize, found: Found) -> Result<InputFile> {
-        let is_compressed = |name: &str| name.ends_with(".gz") || name.ends_with(".zst");
-        let (name, source): (String, Box<dyn Read>) = match found {
+    /// One task reads a whole compressed file. One that is larger than `share` would hold the job up, so it is expanded first.
+    fn prepare(&self, found: Found, share: u64, decodes: bool) -> Result<InputFile> {
+        let is_large = found.length() >= share;
+        let codec_of = |name: &str| Codec::of(name).filter(|_| decodes);
+        let (name, source): (String, Box<dyn Read + Send>) = match found {
             Found::StandardInput => ("standard input".into(), Box::new(io::stdin())),
             Found::Cluster(wire::Entry { path, blocks, length, .. }) => {
-                let name = format!("mill:{path}");
-                if !is_compressed(&name) {
-                    return Ok(InputFile::of_blocks(name, blocks));
+                let (name, codec) = (format!("mill:{path}"), codec_of(&path));
+                if codec.is_none() || !is_large {
+                    return Ok(InputFile { codec, ..InputFile::of_blocks(name, blocks) });
                 }
                 (name.clone(), read_cluster_file(&FileReader::new(self.client.clone(), name, blocks), 0..length))
             }
             Found::Local(path) => {
-                let name = path.display().to_string();
-                let opened = File::open(&path).and_then(|file| Ok((file.metadata()?, file)));
-                let (about, file) = opened.context(|| format!("cannot read {name}"))?;
+                let (name, opened) =
+                    (path.display().to_string(), File::open(&path).and_then(|it| Ok((it.metadata()?, it))));
+                let ((about, file), codec) = (opened.context(|| format!("cannot read {name}"))?, codec_of(&name));
                 // Files that the kernel makes up have no blocks, and lie about their length.
                 let is_stored = std::os::unix::fs::MetadataExt::blocks(&about) > 0 || about.len() > MIB as u64;
-                if self.spool.is_some() && about.is_file() && is_stored && !is_compressed(&name) {
-                    return Ok(InputFile::local(name, path.into(), &about));
+                if self.spool.is_some() && about.is_file() && is_stored && (codec.is_none() || !is_large) {
+                    return Ok(InputFile { codec, ..InputFile::local(name, path.into(), &about) });
                 }
                 (name, Box::new(file))
             }
         };
-        let source: Box<dyn Read> = match name.rsplit_once('.') {
-            Some((_, "gz")) => Box::new(flate2::read::MultiGzDecoder::new(source)),
-            Some((_, "zst")) => Box::new(zstd::Decoder::new(source)?),
-            _ => source,
-        };
-        self.copy(index, &name, &mut Counted(source, &*self.progress)).context(|| format!("cannot load {name}"))
+        let (expanded, codec) = if is_large { (codec_of(&name), None) } else { (None, codec_of(&name)) };
+        let copy = self.copy(&name, Codec::decode(expanded, source)?).context(|| format!("cannot load {name}"))?;
+        Ok(InputFile { codec, ..copy })
+    }
+
+    /// Stores bytes in the cluster, for as long as the job lasts.
+    pub fn upload(&self, source: impl Read) -> Result<wire::Part> {
+        let mut blocks = BlockWriter::new(
+            self.client.clone(),
+            self.job,
+            WriteOptions { replicas: self.replicas, ..<_>::default() },
+        )?;
+        blocks.copy_from(source)?;
+        self.client.control().runtime().block_on(blocks.finish())
     }
 
     /// Copies an input to where the tasks can read it. The copy goes when the job does.
-    fn copy(&self, index: usize, name: &str, source: &mut Counted) -> Result<InputFile> {
+    fn copy(&self, name: &str, source: Box<dyn Read>) -> Result<InputFile> {
+        let source = &mut Counted(source, &*self.progress);
         let Some(spool) = &self.spool else {
-            let mut blocks =
-                BlockWriter::new(self.client.clone(), self.job, WriteOptions { replicas: 1, ..<_>::default() })?;
-            blocks.copy_from(source)?;
-            return Ok(InputFile::of_blocks(
-                name.into(),
-                self.client.control().runtime().block_on(blocks.finish())?.blocks,
-            ));
+            return Ok(InputFile::of_blocks(name.into(), self.upload(source)?.blocks));
         };
-        let path = spool.join(format!("input-{index}"));
+        let path = spool.join(format!("input-{:x}", fastrand::u64(..)));
         let mut copy = BufWriter::with_capacity(MIB, File::create_new(&path)?);
         io::copy(source, &mut copy)?;
         Ok(InputFile::local(name.into(), path.into(), &copy.into_inner().map_err(io::Error::from)?.metadata()?))

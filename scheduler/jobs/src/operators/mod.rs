@@ -1,15 +1,19 @@
 //! Building blocks for stages. They work on batches of bytes, within a task's memory.
 
-mod counts;
-mod line_sort;
+mod combiner;
+mod command;
+mod key_order;
 mod ranges;
 mod sorter;
 mod words;
 
-pub use counts::Counts;
+pub use crate::framing::{Framing, LineFraming, PairFraming};
+pub use combiner::Combiner;
+pub(crate) use command::pipe;
 pub use ranges::Ranges;
-pub use sorter::sort_lines;
-pub use words::for_each_word_batch;
+pub(crate) use ranges::Sampler;
+pub use sorter::{Comparator, Sorted, Sorter};
+pub use words::{for_each_word_batch, words};
 
 /// The first eight bytes as a number that orders like them. Shorter keys are padded with zeros.
 #[inline]
@@ -26,19 +30,8 @@ fn common_length(a: &[u8], b: &[u8]) -> usize {
     words + a[words..].iter().zip(&b[words..]).take_while(|(a, b)| a == b).count()
 }
 
-/// Starts fetching `value` into the cache.
-#[inline]
-fn prefetch<T>(value: &T) {
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has the instruction, and it changes nothing that a program can see.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(std::ptr::from_ref(value).cast());
-    }
-    let _ = value;
-}
-
 #[cfg(test)]
-mod tests {
+pub(crate) mod tests {
     use proptest::collection::vec;
     use proptest::prelude::*;
 

@@ -1,157 +1,185 @@
-//! Sorts any amount of lines within a task's memory: in one go if they fit, and otherwise in runs that it merges.
+//! Sorts any amount of records within a task's memory: in one go if they fit, and otherwise in runs that it merges.
 
-use super::line_sort::{BYTES_PER_LINE, SortedLines};
-use crate::{Batch, Partition, Scatter, Stash, Task};
+use super::key_order::{BYTES_PER_RECORD, KeyOrder};
+use crate::framing::{Framing, PairFraming};
+use crate::shuffles::{Sequence, Stash};
+use crate::{Partition, Task};
 use bytes::Bytes;
 use shardmill_base::Result;
 use shardmill_base::limits::MIB;
-use std::cmp::Reverse;
+use std::cmp::Ordering;
 use std::collections::binary_heap::{BinaryHeap, PeekMut};
+use std::{marker::PhantomData, sync::Arc};
 
-/// Leaves line numbers short enough to pack beside their keys.
+/// Leaves record numbers short enough to pack beside their keys.
 const RUN_BYTES_MAX: usize = 2048 * MIB;
 /// A run being merged holds the reply that it is reading and the next.
 const REPLIES_PER_RUN: usize = 2;
 
-/// Calls `emit` with each line of `batches`, newline included, in the byte order of the text before the newline.
-pub fn sort_lines(
-    task: &Task,
-    batches: impl Iterator<Item = Result<Batch>>,
-    emit: impl FnMut(&[u8]) -> Result<()>,
-) -> Result<()> {
-    let memory = (task.memory() / 2).min(RUN_BYTES_MAX);
-    let mut runs = Runs { task, stashes: Vec::new(), batch_bytes: task.chunk_bytes() / 4, longest_line: 0 };
-    let (mut held, mut held_bytes) = (Vec::new(), 0);
-    for batch in batches {
-        let batch = batch?;
-        let cost = batch.records.len() + batch.count * BYTES_PER_LINE + size_of::<Batch>();
-        if held_bytes + cost > memory && !held.is_empty() {
-            runs.add_sorted(&std::mem::take(&mut held))?;
-            held_bytes = 0;
+/// Orders keys, given as their bytes.
+pub type Comparator = Arc<dyn Fn(&[u8], &[u8]) -> Ordering + Send + Sync>;
+
+/// Takes records in any order. It keeps within [`Task::state_bytes`].
+pub struct Sorter<'t, F> {
+    task: &'t Task,
+    compare: Option<Comparator>,
+    held: Vec<Bytes>,
+    held_records: usize,
+    held_bytes: usize,
+    /// Records that came one by one, and how many.
+    pending: (Vec<u8>, usize),
+    runs: Vec<Stash<'t>>,
+    longest_record: usize,
+    framing: PhantomData<F>,
+}
+
+/// Records in the order of their keys. Those with equal keys come in no set order.
+pub struct Sorted<'t, F> {
+    /// It points into `_held`, and is dropped first.
+    order: KeyOrder<'t>,
+    position: usize,
+    current: &'t [u8],
+    _held: Vec<Bytes>,
+    heads: BinaryHeap<Head<'t, F>>,
+    _runs: Vec<Stash<'t>>,
+}
+
+/// A run's unread records. The one whose first is least is the greatest.
+struct Head<'t, F>(Box<Sequence<'t, F>>, Option<Comparator>);
+
+impl<'t, F: Framing> Sorter<'t, F> {
+    /// Without `compare`, keys go in byte order.
+    pub fn new(task: &'t Task, compare: Option<Comparator>) -> Self {
+        let (held, held_records, held_bytes, pending, runs, longest_record, framing) = <_>::default();
+        Self { task, compare, held, held_records, held_bytes, pending, runs, longest_record, framing }
+    }
+
+    /// Sorts what is left of a partition.
+    pub fn sort(mut self, partition: &mut Partition) -> Result<Sorted<'t, F>> {
+        partition.try_for_each(|batch| batch.and_then(|batch| self.add(batch.records, batch.count)))?;
+        self.finish()
+    }
+
+    fn memory(&self) -> usize {
+        self.task.state_bytes().min(RUN_BYTES_MAX)
+    }
+
+    /// Takes `count` whole records.
+    pub fn add(&mut self, records: Bytes, count: usize) -> Result<()> {
+        let cost = records.len() + count * BYTES_PER_RECORD + size_of::<Bytes>();
+        if self.held_bytes + cost > self.memory() && !self.held.is_empty() {
+            let sorted = self.sort_held();
+            self.set_aside(sorted)?;
         }
-        held.push(batch);
-        held_bytes += cost;
-    }
-    if runs.stashes.is_empty() {
-        return SortedLines::new(&held).iter().try_for_each(emit);
-    }
-    runs.add_sorted(&std::mem::take(&mut held))?;
-    let fan_in = (memory / (REPLIES_PER_RUN * (runs.batch_bytes + runs.longest_line))).max(2);
-    tracing::debug!(runs = runs.stashes.len(), fan_in, "merging a partition that exceeds the task's memory");
-    while runs.stashes.len() > fan_in {
-        let group: Vec<_> = runs.stashes.drain(..fan_in.min(runs.stashes.len() - fan_in + 1)).collect();
-        let read_bytes = runs.batch_bytes;
-        runs.add(|run| merge(&group, read_bytes, |line| run.push(line)))?;
-    }
-    merge(&runs.stashes, runs.batch_bytes, emit)
-}
-
-struct Runs<'a> {
-    task: &'a Task,
-    stashes: Vec<Stash>,
-    batch_bytes: usize,
-    longest_line: usize,
-}
-
-struct RunWriter<'a> {
-    stash: &'a mut Scatter,
-    pending: Vec<u8>,
-    longest_line: &'a mut usize,
-}
-
-impl Runs<'_> {
-    fn add_sorted(&mut self, batches: &[Batch]) -> Result<()> {
-        self.add(|run| SortedLines::new(batches).iter().try_for_each(|line| run.push(line)))
-    }
-
-    fn add(&mut self, write: impl FnOnce(&mut RunWriter) -> Result<()>) -> Result<()> {
-        self.stashes.push(self.task.stash(|stash| {
-            let mut run = RunWriter {
-                stash,
-                pending: Vec::with_capacity(self.batch_bytes),
-                longest_line: &mut self.longest_line,
-            };
-            write(&mut run)?;
-            run.stash.write_lines(&run.pending, |_| 0)
-        })?);
+        self.held.push(records);
+        (self.held_records, self.held_bytes) = (self.held_records + count, self.held_bytes + cost);
         Ok(())
     }
-}
 
-impl RunWriter<'_> {
-    fn push(&mut self, line: &[u8]) -> Result<()> {
-        *self.longest_line = line.len().max(*self.longest_line);
-        if self.pending.len() + line.len() > self.pending.capacity() {
-            self.stash.write_lines(&self.pending, |_| 0)?;
-            self.pending.clear();
+    fn sort_held(&mut self) -> Sorted<'t, F> {
+        let (held, count) = (std::mem::take(&mut self.held), std::mem::take(&mut self.held_records));
+        self.held_bytes = 0;
+        // SAFETY: what a `Bytes` points at neither moves nor changes. `Sorted` owns them all, and lends the slices out
+        // only for as long as it is borrowed itself.
+        let batches = held.iter().map(|batch| unsafe { std::slice::from_raw_parts(batch.as_ptr(), batch.len()) });
+        let order = KeyOrder::new::<F>(batches, count, self.compare.as_ref());
+        Sorted { order, position: 0, current: &[], _held: held, heads: BinaryHeap::new(), _runs: Vec::new() }
+    }
+
+    fn set_aside(&mut self, mut sorted: Sorted<'t, F>) -> Result<()> {
+        let mut run = self.task.stash()?;
+        while sorted.advance()? {
+            self.longest_record = self.longest_record.max(sorted.record().len());
+            run.write(sorted.record())?;
         }
-        if line.len() > self.pending.capacity() {
-            return self.stash.write_lines(line, |_| 0);
+        run.close().map(|()| self.runs.push(run))
+    }
+
+    fn merge(&self, runs: Vec<Stash<'t>>) -> Result<Sorted<'t, F>> {
+        let mut heads = BinaryHeap::new();
+        for run in &runs {
+            let mut records = Box::new(run.read());
+            heads.extend(records.advance()?.then(|| Head(records, self.compare.clone())));
         }
-        self.pending.extend_from_slice(line);
-        Ok(())
+        Ok(Sorted { order: KeyOrder::default(), position: 0, current: &[], _held: Vec::new(), heads, _runs: runs })
+    }
+
+    pub fn finish(mut self) -> Result<Sorted<'t, F>> {
+        self.add_pending()?;
+        let last = self.sort_held();
+        if self.runs.is_empty() {
+            return Ok(last);
+        }
+        self.set_aside(last)?;
+        let fan_in = (self.memory() / (REPLIES_PER_RUN * (self.task.stash_batch_bytes() + self.longest_record))).max(2);
+        tracing::debug!(runs = self.runs.len(), fan_in, "merging records that exceed the task's memory");
+        while self.runs.len() > fan_in {
+            let group = self.runs.drain(..fan_in.min(self.runs.len() - fan_in + 1)).collect();
+            self.merge(group).and_then(|merged| self.set_aside(merged))?;
+        }
+        let runs = std::mem::take(&mut self.runs);
+        self.merge(runs)
+    }
+
+    fn add_pending(&mut self) -> Result<()> {
+        let (records, count) = std::mem::take(&mut self.pending);
+        if count == 0 { Ok(()) } else { self.add(records.into_boxed_slice().into(), count) }
     }
 }
 
-/// A run's unread lines, ordered by the first of them.
-struct Head {
-    batch: Bytes,
-    start: usize,
-    newline: usize,
-    rest: Box<Partition>,
+impl Sorter<'_, PairFraming> {
+    pub fn push(&mut self, key: &[u8], value: &[u8]) -> Result<()> {
+        PairFraming::append(key, value, &mut self.pending.0);
+        self.pending.1 += 1;
+        if self.pending.0.len() < self.task.stash_batch_bytes() { Ok(()) } else { self.add_pending() }
+    }
 }
 
-impl Head {
-    fn text(&self) -> &[u8] {
-        &self.batch[self.start..self.newline]
-    }
-
-    /// Moves to the line at `start`, or else to the next batch. False at the end of the run.
-    fn seek(&mut self, mut start: usize) -> Result<bool> {
-        while start >= self.batch.len() {
-            let Some(next) = self.rest.next() else { return Ok(false) };
-            (self.batch, start) = (next?.records, 0);
+impl<F: Framing> Sorted<'_, F> {
+    /// Moves to the next record, which at first is the least. False once there is none.
+    #[inline]
+    pub fn advance(&mut self) -> Result<bool> {
+        self.position += 1;
+        match self.order.get(self.position - 1) {
+            Some(record) => self.current = record,
+            None => return self.advance_merge(),
         }
-        (self.start, self.newline) =
-            (start, start + memchr::memchr(b'\n', &self.batch[start..]).expect("batches hold whole lines"));
         Ok(true)
     }
-}
 
-impl Ord for Head {
-    fn cmp(&self, other: &Self) -> std::cmp::Ordering {
-        self.text().cmp(other.text())
+    fn advance_merge(&mut self) -> Result<bool> {
+        if let Some(mut least) = self.heads.peek_mut().filter(|_| self.position > 1)
+            && !least.0.advance()?
+        {
+            PeekMut::pop(least);
+        }
+        Ok(!self.heads.is_empty())
+    }
+
+    /// With its framing.
+    #[inline]
+    pub fn record(&self) -> &[u8] {
+        self.heads.peek().map_or(self.current, |least| least.0.record())
     }
 }
 
-impl PartialOrd for Head {
-    fn partial_cmp(&self, other: &Self) -> Option<std::cmp::Ordering> {
+impl<F: Framing> Ord for Head<'_, F> {
+    fn cmp(&self, other: &Self) -> Ordering {
+        let [a, b] = [other, self].map(|head| F::key(head.0.record()));
+        self.1.as_ref().map_or_else(|| a.cmp(b), |compare| compare(a, b))
+    }
+}
+
+impl<F: Framing> PartialOrd for Head<'_, F> {
+    fn partial_cmp(&self, other: &Self) -> Option<Ordering> {
         Some(self.cmp(other))
     }
 }
 
-impl PartialEq for Head {
+impl<F: Framing> PartialEq for Head<'_, F> {
     fn eq(&self, other: &Self) -> bool {
-        self.text() == other.text()
+        self.cmp(other).is_eq()
     }
 }
 
-impl Eq for Head {}
-
-fn merge(runs: &[Stash], read_bytes: usize, mut emit: impl FnMut(&[u8]) -> Result<()>) -> Result<()> {
-    let mut heads = BinaryHeap::new();
-    for run in runs {
-        let mut head = Head { batch: Bytes::new(), start: 0, newline: 0, rest: Box::new(run.read(read_bytes)) };
-        if head.seek(0)? {
-            heads.push(Reverse(head));
-        }
-    }
-    while let Some(mut least) = heads.peek_mut() {
-        let Reverse(head) = &mut *least;
-        emit(&head.batch[head.start..=head.newline])?;
-        if !head.seek(head.newline + 1)? {
-            PeekMut::pop(least);
-        }
-    }
-    Ok(())
-}
+impl<F: Framing> Eq for Head<'_, F> {}

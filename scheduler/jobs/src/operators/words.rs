@@ -44,10 +44,34 @@ pub fn for_each_word_batch(text: &[u8], mut visit: impl FnMut(&[[u32; 2]]) -> Re
     Ok(())
 }
 
+/// The words between ASCII white space. It is several times as quick as `str::split_ascii_whitespace`.
+#[inline]
+pub fn words(text: &str) -> impl Iterator<Item = &str> {
+    let (mut changes, mut next_block, mut after_space) = (0u64, 0, 1);
+    let mut next_edge = move || {
+        while changes == 0 {
+            let rest = text.as_bytes().get(next_block..)?;
+            let spaces = rest.first_chunk().map(white_space_bits).unwrap_or_else(|| {
+                let mut last = [b' '; 64];
+                last[..rest.len()].copy_from_slice(rest);
+                white_space_bits(&last)
+            });
+            (changes, after_space, next_block) = (spaces ^ (spaces << 1 | after_space), spaces >> 63, next_block + 64);
+        }
+        let edge = next_block - 64 + changes.trailing_zeros() as usize;
+        changes &= changes - 1;
+        Some(edge)
+    };
+    std::iter::from_fn(move || Some(&text[next_edge()?..next_edge()?]))
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::input::is_white_space;
+
+    fn is_white_space(byte: u8) -> bool {
+        byte.is_ascii_whitespace() || byte == 0x0b
+    }
     use proptest::prelude::*;
 
     proptest! {
@@ -61,6 +85,9 @@ mod tests {
                 Ok(())
             }).unwrap();
             prop_assert!(words.into_iter().eq(text.split(|&byte| is_white_space(byte)).filter(|word| !word.is_empty())));
+            let text = String::from_utf8_lossy(&text);
+            let expected = text.split(|it| u8::try_from(it).is_ok_and(is_white_space)).filter(|word| !word.is_empty());
+            prop_assert!(super::words(&text).eq(expected));
         }
     }
 }

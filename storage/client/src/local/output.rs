@@ -226,7 +226,19 @@ impl LocalOutput {
             }
         };
         let (file, offset) = self.named(open())?;
-        Ok(LocalPart { output: self.clone(), index, file, offset, buffer: None, start: 0, position: 0, written: 0 })
+        let (buffer, early, early_bytes_max, start, position, written) = <_>::default();
+        Ok(LocalPart {
+            output: self.clone(),
+            index,
+            file,
+            offset,
+            buffer,
+            early,
+            early_bytes_max,
+            start,
+            position,
+            written,
+        })
     }
 
     fn named<T>(&self, result: Result<T>) -> Result<T> {
@@ -288,12 +300,20 @@ pub struct LocalPart {
     offset: Option<u64>,
     /// Lined up with the file's sectors, and filled from `start` to `position`.
     buffer: Option<Buffer>,
+    /// What was written before its offset was known.
+    early: Vec<Buffer>,
+    early_bytes_max: usize,
     start: usize,
     position: usize,
     written: u64,
 }
 
 impl LocalPart {
+    /// Lets it hold up to `bytes` instead of waiting for the parts before it.
+    pub fn working_ahead(self, bytes: usize) -> Self {
+        Self { early_bytes_max: bytes, ..self }
+    }
+
     #[inline]
     pub fn write(&mut self, bytes: &[u8]) -> Result<()> {
         match self.buffer.as_mut().and_then(|buffer| buffer.get_mut(self.position..self.position + bytes.len())) {
@@ -310,18 +330,32 @@ impl LocalPart {
         while !bytes.is_empty() {
             if self.buffer.as_ref().is_none_or(|buffer| self.position == buffer.len()) {
                 self.flush()?;
-                let offset = self.offset.map_or_else(|| self.output.wait_for_turn(self.index), Ok)?;
-                self.start = ((offset + self.written) % SECTOR_BYTES as u64) as usize;
-                (self.offset, self.position) = (Some(offset), self.start);
-                self.buffer = Some(Buffer::new(self.output.write_bytes));
+                let may_hold = (self.early.len() + 1) * self.output.write_bytes <= self.early_bytes_max;
+                if self.offset.is_none() && (!may_hold || self.output.turns.lock().unwrap().next >= self.index) {
+                    self.catch_up()?;
+                    continue;
+                }
+                self.start = self.offset.map_or(0, |offset| ((offset + self.written) % SECTOR_BYTES as u64) as usize);
+                (self.position, self.buffer) = (self.start, Some(Buffer::new(self.output.write_bytes)));
             }
             self.write(bytes.split_off(..bytes.len().min(self.output.write_bytes - self.position)).expect("in range"))?;
         }
         Ok(())
     }
 
+    /// Waits for its turn, and writes what it has held.
+    fn catch_up(&mut self) -> Result<()> {
+        self.offset = Some(self.output.wait_for_turn(self.index)?);
+        std::mem::take(&mut self.early).into_iter().try_for_each(|held| self.write(&held))
+    }
+
     fn flush(&mut self) -> Result<()> {
-        let Some((buffer, offset)) = self.buffer.take().zip(self.offset) else { return Ok(()) };
+        let Some(mut buffer) = self.buffer.take() else { return Ok(()) };
+        let Some(offset) = self.offset else {
+            buffer.truncate(self.position);
+            self.early.push(buffer);
+            return Ok(());
+        };
         let (base, filled) = (offset + self.written - self.start as u64, self.start..self.position);
         self.written += filled.len() as u64;
         self.output.named(match (&self.file, &self.output.sink) {
@@ -334,6 +368,9 @@ impl LocalPart {
     /// Returns the part's length.
     pub fn finish(mut self) -> Result<u64> {
         self.flush()?;
+        if !self.early.is_empty() {
+            self.catch_up().and_then(|()| self.flush())?;
+        }
         if let Some(own_file) = self.file.as_ref().filter(|_| self.output.is_directory()) {
             self.output.named(own_file.sync())?;
         }

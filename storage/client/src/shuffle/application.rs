@@ -34,16 +34,14 @@ impl Application {
     /// For a driver that may be paused for minutes, pass a handle from [`Control::with_term`].
     pub async fn register(control: &Control, name: &str, pool: Option<&str>) -> Result<Self> {
         let lease = control.lease().await?;
-        let application = Self::under(control, lease.token(), name, pool).await?;
-        Ok(Self { _lease: Some(lease), ..application })
+        let (id, name, pool) = (lease.token(), name.into(), pool.map(Into::into));
+        control.call(wire::RegisterApplication { lease: id.0, name, pool }).await?;
+        Ok(Self { control: control.clone(), id, _lease: Some(lease) })
     }
 
-    /// Like [`Self::register`], under a lease that is kept elsewhere.
-    pub async fn under(control: &Control, lease: Token, name: &str, pool: Option<&str>) -> Result<Self> {
-        control
-            .call(wire::RegisterApplication { lease: lease.0, name: name.into(), pool: pool.map(Into::into) })
-            .await?;
-        Ok(Self { control: control.clone(), id: lease, _lease: None })
+    /// A job is an application from the moment that it is submitted.
+    pub fn of_job(control: &Control, job: Token) -> Self {
+        Self { control: control.clone(), id: job, _lease: None }
     }
 
     pub fn id(&self) -> Token {

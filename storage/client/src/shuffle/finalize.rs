@@ -101,7 +101,7 @@ impl Shuffle {
         if let Some(sizes) = sizes { Ok(sizes) } else { self.sizes().await }
     }
 
-    async fn freeze(&self, winners: &[MapAttempt], winners_digest: u64) -> Result<(wire::SealShuffle, Vec<Tally>)> {
+    async fn freeze(&mut self, winners: &[MapAttempt], winners_digest: u64) -> Result<(wire::SealShuffle, Vec<Tally>)> {
         let (Survey { found, lost }, shuffle) = (self.survey(winners).await?, self.layout.name);
         if !lost.is_empty() {
             let (named, rest) = lost.split_at(lost.len().min(NAMED_MAPS_MAX));
@@ -114,7 +114,9 @@ impl Shuffle {
         };
         let mut seal = wire::SealShuffle { shuffle, winners_digest, ..<_>::default() };
         let mut totals = vec![Totals::default(); self.layout.partitions as usize];
-        for (worker, frozen) in try_join_all(found.into_iter().map(freeze)).await.map_err(with_advice)? {
+        let frozen = try_join_all(found.into_iter().map(freeze)).await.map_err(with_advice)?;
+        self.spilled_bytes = frozen.iter().map(|(_, frozen)| frozen.spilled_bytes).sum();
+        for (worker, frozen) in frozen {
             for wire::PartitionTally { partition, tally } in &frozen.partitions {
                 let unknown =
                     || ErrorKind::Invalid.because(format!("a map wrote to the unknown partition {partition}"));

@@ -51,6 +51,7 @@ pub struct Shuffle {
     client: Client,
     layout: Arc<wire::Shuffle>,
     detours: Arc<Mutex<sender::Detours>>,
+    spilled_bytes: u64,
 }
 
 /// For a failure after the workers were frozen, when no map can be added any more.
@@ -68,7 +69,12 @@ impl Shuffle {
 
     /// The shuffle whose [`Self::layout`] another process has passed on.
     pub fn open(control: &Control, layout: wire::Shuffle) -> Self {
-        Self { client: Client::new(control.clone()), layout: Arc::new(layout), detours: Arc::default() }
+        Self {
+            client: Client::new(control.clone()),
+            layout: Arc::new(layout),
+            detours: Arc::default(),
+            spilled_bytes: 0,
+        }
     }
 
     /// One partition on one shard, for a job's task to set data aside in. The master knows nothing of it.
@@ -81,6 +87,11 @@ impl Shuffle {
 
     pub fn layout(&self) -> &wire::Shuffle {
         &self.layout
+    }
+
+    /// What its workers had written to disk when this handle finalized it.
+    pub fn spilled_bytes(&self) -> u64 {
+        self.spilled_bytes
     }
 
     /// What the master says of this generation now.

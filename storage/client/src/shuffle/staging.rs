@@ -1,12 +1,12 @@
 //! Where a writer's records wait for their push.
 
 use super::Route;
-use shardmill_base::Buffer;
 use shardmill_base::batch::HEADER_BYTES;
 use shardmill_base::limits::KIB;
+use shardmill_base::{Buffer, prefetch};
 
 /// Smaller slots fill too unevenly, and are slow to send one by one.
-const SLOT_BYTES_MIN: usize = 8 * KIB;
+const SLOT_BYTES_MIN: usize = 4 * KIB;
 const CACHE_LINE_BYTES: usize = 64;
 
 /// With few partitions each has a slot, which is sent from where it lies. With many, or skewed ones, records are queued
@@ -46,7 +46,10 @@ impl Staging {
             return None;
         };
         self.bytes += length;
-        Some(&mut self.buffer.get_or_insert_with(|| Buffer::new(self.capacity))[start..start + length])
+        let buffer = self.buffer.get_or_insert_with(|| Buffer::new(self.capacity));
+        // The processor follows a few streams by itself, but not one for each slot.
+        [1, 2].iter().flat_map(|lines| buffer.get(start + length + lines * CACHE_LINE_BYTES)).for_each(prefetch);
+        Some(&mut buffer[start..start + length])
     }
 
     /// Forgets the records, which have been sent because one did not fit.

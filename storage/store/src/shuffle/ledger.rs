@@ -89,6 +89,7 @@ impl Partitions {
         let all = self.0.iter().flat_map(|(page, held)| ((page * PAGE_PARTITIONS) as u32..).zip(held.iter()));
         let filled = all.filter(|(_, held)| held.totals != Totals::default());
         wire::Frozen {
+            spilled_bytes: 0,
             stored_bytes: filled.clone().map(|(_, held)| held.stored_bytes.saturating_sub(held.loser_bytes)).sum(),
             partitions: filled
                 .map(|(partition, it)| wire::PartitionTally { partition, tally: it.totals.into() })

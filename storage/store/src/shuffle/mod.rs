@@ -188,7 +188,10 @@ impl Worker {
             }
             shuffle.ledger.borrow_mut().settle(partitions)?;
         }
-        Ok(shuffle.ledger.borrow().partitions.frozen())
+        Ok(wire::Frozen {
+            spilled_bytes: shuffle.usage.borrow().disk_written_bytes,
+            ..shuffle.ledger.borrow().partitions.frozen()
+        })
     }
 
     /// About `bytes` of the winners' batches.

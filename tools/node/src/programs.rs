@@ -1,0 +1,57 @@
+//! A node's cache of the programs that jobs have brought, each named by its digest.
+
+use shardmill_base::{ErrorKind, Result};
+use shardmill_client::{Client, FileReader, unblock};
+use shardmill_rpc::wire;
+use std::fs::{self, File};
+use std::io::Write;
+use std::os::unix::fs::OpenOptionsExt;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+const PROGRAMS_KEPT: usize = 8;
+
+pub struct Programs {
+    client: Client,
+    /// Locked while one is fetched.
+    directory: tokio::sync::Mutex<PathBuf>,
+}
+
+/// Removes those that were used longest ago.
+fn make_room(directory: &Path) -> Result<()> {
+    fs::create_dir_all(directory)?;
+    let mut files: Vec<_> = fs::read_dir(directory)?.flatten().collect();
+    files.sort_by_cached_key(|file| std::cmp::Reverse(file.metadata().and_then(|it| it.modified()).ok()));
+    Ok(files.iter().skip(PROGRAMS_KEPT - 1).try_for_each(|file| fs::remove_file(file.path()))?)
+}
+
+impl Programs {
+    pub fn new(client: Client, directory: PathBuf) -> Self {
+        Self { client, directory: directory.into() }
+    }
+
+    pub async fn path(&self, program: &wire::Program) -> Result<PathBuf> {
+        let wrong = || ErrorKind::Invalid.because("the job's program does not match its digest");
+        let (digest, directory) =
+            (blake3::Hash::from_slice(&program.digest).map_err(|_| wrong())?, self.directory.lock().await);
+        let (path, partial) =
+            (directory.join(digest.to_string()), directory.join(format!("partial-{:x}", fastrand::u64(..))));
+        let (directory, blocks) = (directory.clone(), program.file.blocks.clone());
+        let reader = FileReader::new(self.client.clone(), "the job's program".into(), blocks);
+        unblock(move || {
+            if let Ok(cached) = File::open(&path) {
+                return Ok(cached.set_modified(SystemTime::now()).map(|()| path)?);
+            }
+            make_room(&directory)?;
+            let (mut file, mut hasher) =
+                (File::options().write(true).create_new(true).mode(0o755).open(&partial)?, blake3::Hasher::new());
+            for piece in reader.read_blocking(0..reader.length()) {
+                piece.and_then(|piece| Ok(file.write_all(&piece).map(|()| _ = hasher.update(&piece))?))?;
+            }
+            (hasher.finalize() == digest).then_some(()).ok_or_else(wrong)?;
+            file.sync_all()?;
+            Ok(fs::rename(partial, &path).map(|()| path)?)
+        })
+        .await
+    }
+}
