@@ -10,12 +10,14 @@ import coordination
 import create
 import inputs
 import repair
+import scheduling
 import shuffle
-from engines import CORES, SHUFFLE_FAN_OUT
+from engines import SHUFFLE_FAN_OUT, SPARK_LOCAL
 from measure import MIB, Sample
 from options import Options
 
 SHARDMILL = "Shardmill"
+SPARK = f"Spark {SPARK_LOCAL}"
 RECORDS = 20_000_000
 SMALL_RECORDS = 10
 DICTIONARY_COPIES = 25
@@ -23,6 +25,8 @@ MEMORY_MIB = 512
 SMALL_FILES = 30_000
 WRITES = 200_000
 READ_SECONDS = 10
+TASKS = 20_000
+JOBS = 200
 
 Contender = Callable[[Path, Path], Sample]
 
@@ -37,6 +41,8 @@ class Case:
     speedup_min: float | None = None
     # By default, every peer.
     rivals: tuple[str, ...] = ()
+    # The most that Shardmill may take, as a multiple of the first peer's time.
+    slowdown_max: float | None = None
     peak_rss_bytes_max: float | None = None
     cpu_seconds_per_gib_max: float | None = None
     # Limits on the medians of Shardmill's `Sample.details`.
@@ -48,12 +54,26 @@ class Case:
 
 
 def define(name: str, options: Options, shardmill: Path, build: Callable[[str], Path]) -> Case:
-    """Makes the case's input too. `build` builds one of the programs that only some cases need."""
-    records = partial(inputs.records, options.dir, round(RECORDS * options.scale))
+    """Makes the case's input too. `build` finds or builds one of the programs that only some cases need."""
+    count = round(RECORDS * options.scale)
+    records = partial(inputs.records, options.dir, count)
     text = partial(inputs.text, options.dir, DICTIONARY_COPIES * options.scale)
 
-    def embedded(job: str, memory: str | None = None) -> Contender:
-        return partial(contenders.embedded, shardmill, job, memory)
+    def embedded(*job: str) -> Contender:
+        return partial(contenders.embedded, [shardmill, "job", "run", *job])
+
+    def cold_sort(times: int, memory: str) -> Contender:
+        return partial(contenders.cold_sort, [shardmill, "job", "run", "sort", "--memory", memory], times * count)
+
+    def against_gnu_sort(source: Path, *order: str) -> Case:
+        peers: dict[str, Contender] = {"GNU sort": partial(contenders.gnu_sort, order)}
+        return Case(name, source, embedded("sort", *order), peers, speedup_min=3)
+
+    def typed_jobs(*settings: str) -> Contender:
+        return partial(contenders.embedded, [build("typed-jobs"), *settings], digest=contenders.unordered_digest)
+
+    def spark_orders(job: str, customers: Path | None = None) -> Contender:
+        return partial(contenders.engine, job, customers, digest=contenders.unordered_digest)
 
     def engine(job: str, memory: str | None = None) -> Contender:
         return partial(contenders.engine, job, memory)
@@ -66,11 +86,12 @@ def define(name: str, options: Options, shardmill: Path, build: Callable[[str], 
             memory = f"{MEMORY_MIB}MiB"
             peers = {"DuckDB": engine("duckdb-sort", memory)}
             peak = 1.2 * MEMORY_MIB * MIB
-            return Case(name, records(), embedded("sort", memory), peers, speedup_min=2, peak_rss_bytes_max=peak)
+            ours = embedded("sort", "--memory", memory)
+            return Case(name, records(), ours, peers, speedup_min=2, peak_rss_bytes_max=peak)
         case "wordcount":
             return Case(name, text(), embedded("wordcount"), {"DuckDB": engine("duckdb-wordcount")}, speedup_min=2)
         case "sort-cluster":
-            peers = {f"Spark local[{CORES}]": engine("spark-sort")}
+            peers = {SPARK: engine("spark-sort")}
             return Case(name, records(), partial(contenders.cluster_sort, shardmill), peers, speedup_min=4)
         case "put":
             chain = partial(contenders.bare_chain, options.bare_chain or build("shardmill-bare-chain"))
@@ -103,7 +124,7 @@ def define(name: str, options: Options, shardmill: Path, build: Callable[[str], 
             return Case(name, records(), ours, {}, details_max={repair.SLOWDOWN: 2}, output_is_input=True)
         case "shuffle":
             ours = partial(shuffle.in_memory, shardmill, SHUFFLE_FAN_OUT)
-            return Case(name, records(), ours, {f"Spark local[{CORES}]": shuffle.spark}, speedup_min=6)
+            return Case(name, records(), ours, {SPARK: shuffle.spark}, speedup_min=6)
         case "shuffle-wide":
             narrow, wide = (partial(shuffle.in_memory, shardmill, times * SHUFFLE_FAN_OUT) for times in (1, 10))
             return Case(name, records(), wide, {"Shardmill at 200 x 200": narrow}, speedup_min=1 / 1.5)
@@ -123,6 +144,46 @@ def define(name: str, options: Options, shardmill: Path, build: Callable[[str], 
             peers = {"DuckDB CLI": contenders.small_duckdb_sort}
             return Case(name, source, partial(contenders.small_sort, shardmill), peers, speedup_min=1)
         case "sort-text":
-            peers = {"GNU sort": contenders.gnu_sort, "DuckDB": engine("duckdb-sort")}
+            peers = {"GNU sort": partial(contenders.gnu_sort, []), "DuckDB": engine("duckdb-sort")}
             return Case(name, text(), embedded("sort"), peers)
+        case "sort-keys":
+            return against_gnu_sort(inputs.orders(options.dir, count // 2), "-t,", "-k2,2")
+        case "sort-numeric":
+            return against_gnu_sort(inputs.decimals(options.dir, count // 2), "-n")
+        case "sort-prefixes":
+            # Its lines are half as long again.
+            return against_gnu_sort(inputs.urls(options.dir, count // 3))
+        case "sort-scale":
+            peers = {"Shardmill at a tenth": cold_sort(1, "200MiB")}
+            return Case(name, inputs.noise(options.dir, 0), cold_sort(10, "2GiB"), peers, slowdown_max=12)
+        case "wordcount-typed":
+            ours = partial(contenders.embedded, [build("word-count")])
+            return Case(name, text(), ours, {"the built-in job": embedded("wordcount")}, slowdown_max=1.5)
+        case "groupby":
+            peers = {SPARK: spark_orders("spark-orders")}
+            return Case(name, inputs.orders(options.dir, count), typed_jobs(), peers, speedup_min=4)
+        case "join":
+            customers = inputs.customers(options.dir, count)
+            ours = typed_jobs("--set", f"customers={customers}")
+            peers = {
+                SPARK: spark_orders("spark-orders", customers),
+                f"{SPARK}, broadcast hint": spark_orders("spark-orders-broadcast", customers),
+            }
+            return Case(name, inputs.orders(options.dir, count), ours, peers, speedup_min=4, rivals=(SPARK,))
+        case "tasks":
+            load = round(TASKS * options.scale), max(1, round(JOBS * options.scale))
+            masters = scheduling.SPARK_CLUSTER, SPARK_LOCAL
+            peers = {f"Spark {master}": partial(scheduling.spark, master, *load) for master in masters}
+            return Case(
+                name,
+                inputs.noise(options.dir, 0),
+                partial(scheduling.ours, shardmill, *load),
+                peers,
+                speedup_min=10,
+                rivals=(f"Spark {scheduling.SPARK_CLUSTER}",),
+                shares_max={scheduling.LATENCY: 1 / 10},
+            )
+        case "scheduler":
+            ours, limits = partial(scheduling.policies, shardmill), {f"fair: {scheduling.OVER_IDEAL}": 1.15}
+            return Case(name, inputs.noise(options.dir, 0), ours, {}, details_max=limits)
     raise ValueError(f"no case is named {name}")

@@ -10,36 +10,50 @@ from pathlib import Path
 
 import cluster
 import engines
+import inputs
 import measure
 from cluster import REPLICAS
 from measure import MIB, BenchmarkError, Command, Sample
 
 SMALL_REPEATS = 50
 
+Digest = Callable[[Path], str]
 
-def embedded(shardmill: Path, job: str, memory: str | None, source: Path, scratch: Path) -> Sample:
-    output, temp = scratch / "output", _temp(scratch)
-    limit = ["--memory", memory] if memory else []
+
+def embedded(program: Command, source: Path, scratch: Path, digest: Digest = measure.digest) -> Sample:
     measure.settle(source)
-    sample, _ = measure.run([shardmill, "job", "run", job, source, "-o", output, "--temp-dir", temp, *limit])
-    return replace(sample, digest=measure.digest(output))
+    sample, output = _job(program, source, scratch)
+    return replace(sample, digest=digest(output))
 
 
-def engine(job: str, memory: str | None, source: Path, scratch: Path) -> Sample:
+def cold_sort(program: Command, records: int, _source: Path, scratch: Path) -> Sample:
+    """Makes an input of its own, which may be too large to keep, and checks the output's order and length."""
+    source = inputs.records(scratch, records)
+    measure.evict(source)
+    sample, output = _job(program, source, scratch)
+    measure.run(["env", "LC_ALL=C", "sort", "--check", output])
+    if (size := output.stat().st_size) != source.stat().st_size:
+        raise BenchmarkError(f"sorting {source.stat().st_size} bytes gave {size}")
+    return replace(sample, input_bytes=size)
+
+
+def engine(
+    job: str, argument: str | Path | None, source: Path, scratch: Path, digest: Digest = measure.digest
+) -> Sample:
     output, temp = scratch / "output", _temp(scratch)
-    limit = [memory] if memory else []
+    more = [argument] if argument else []
     measure.settle(source)
-    process, printed = measure.run([sys.executable, engines.__file__, job, source, output, temp, *limit])
+    process, printed = measure.run([sys.executable, engines.__file__, job, source, output, temp, *more])
     # Spark's memory is in a JVM that nobody waits for, so it goes uncounted.
     peak = None if job.startswith("spark") else process.peak_rss_bytes
-    return Sample(float(printed.split()[-1]), peak_rss_bytes=peak, digest=measure.digest(output))
+    return Sample(float(printed.split()[-1]), peak_rss_bytes=peak, digest=digest(output))
 
 
-def gnu_sort(source: Path, scratch: Path) -> Sample:
+def gnu_sort(order: Command, source: Path, scratch: Path) -> Sample:
     output = scratch / "output"
     tuning: Command = [f"--parallel={engines.CORES}", "-S", "8G", "-T", _temp(scratch)]
     measure.settle(source)
-    sample, _ = measure.run(["env", "LC_ALL=C", "sort", *tuning, "-o", output, source])
+    sample, _ = measure.run(["env", "LC_ALL=C", "sort", *order, *tuning, "-o", output, source])
     return replace(sample, seconds=sample.seconds + measure.sync(output), digest=measure.digest(output))
 
 
@@ -51,11 +65,8 @@ def small_sort(shardmill: Path, source: Path, scratch: Path) -> Sample:
 
 
 def small_duckdb_sort(source: Path, scratch: Path) -> Sample:
-    # The native program: the package's launcher would add Python's start-up.
-    duckdb = str(distribution("duckdb-cli").locate_file("duckdb_cli/duckdb"))
-
     def once(output: Path) -> float:
-        sample, _ = measure.run([duckdb, "-no-init", "-c", engines.duckdb_sort(source, output)])
+        sample, _ = measure.run([*_duckdb_cli(), "-c", engines.duckdb_sort(source, output)])
         return sample.seconds + measure.sync(output)
 
     return _repeat(once, source, scratch)
@@ -120,6 +131,22 @@ def fio(direction: str, files: int, source: Path, scratch: Path, *other_job: str
     # fio may print notes before its report.
     (group,) = json.loads(printed[printed.index("{") :])["jobs"]
     return Sample(files * size / min(group[each]["bw_bytes"] for each in ("read", "write") if group[each]["io_bytes"]))
+
+
+def unordered_digest(output: Path) -> str:
+    """Is the same for the same lines in any order."""
+    query = engines.duckdb_unordered_digest(measure.parts(output))
+    return measure.run([*_duckdb_cli(), "-list", "-noheader", "-c", query])[1].strip()
+
+
+def _job(program: Command, source: Path, scratch: Path) -> tuple[Sample, Path]:
+    output = scratch / "output"
+    return measure.run([*program, source, "-o", output, "--temp-dir", _temp(scratch)])[0], output
+
+
+def _duckdb_cli() -> Command:
+    # The native program: the package's launcher would add Python's start-up.
+    return [str(distribution("duckdb-cli").locate_file("duckdb_cli/duckdb")), "-no-init"]
 
 
 def _repeat(once: Callable[[Path], float], source: Path, scratch: Path) -> Sample:

@@ -1,11 +1,12 @@
 """Runs one peer's job and prints its seconds: the job and the sync of its output, without any start-up.
 
-Usage: engines.py JOB INPUT OUTPUT TEMP_DIR [MEMORY]
+Usage: engines.py JOB INPUT OUTPUT TEMP_DIR [DUCKDB_MEMORY | CUSTOMERS]
 
 Each run has a process of its own, and imports only its engine. None listens off loopback or downloads anything.
 """
 
 import os
+import shlex
 import sys
 import time
 from collections.abc import Callable, Iterator
@@ -16,10 +17,11 @@ from typing import TYPE_CHECKING
 import measure
 
 if TYPE_CHECKING:
-    from pyspark.sql import SparkSession
+    from pyspark.sql import DataFrame, SparkSession
 
 CORES = len(os.sched_getaffinity(0))
 SHUFFLE_FAN_OUT = 200
+SPARK_LOCAL = f"local[{CORES}]"
 
 Job = Callable[[], object]
 
@@ -34,6 +36,11 @@ def duckdb_wordcount(source: Path, output: Path) -> str:
     words = f"SELECT unnest(string_split(line, ' ')) AS word FROM {_lines(source)}"
     counts = f"SELECT word, count(*) FROM ({words}) WHERE word <> '' GROUP BY word ORDER BY word"
     return _copy(counts, output, delimiter="\t")
+
+
+def duckdb_unordered_digest(files: list[Path]) -> str:
+    lines = " UNION ALL ".join(f"FROM {_lines(file)}" for file in files)
+    return f"SELECT count(*) || ' lines, hashes summing to ' || sum(hash(line)) FROM ({lines})"
 
 
 def _lines(source: Path) -> str:
@@ -71,17 +78,21 @@ def _polars_sort(source: Path, output: Path) -> Iterator[Job]:
 
 
 @contextmanager
-def _spark(temp: Path) -> Iterator["SparkSession"]:
+def spark_session(temp: Path, master: str = SPARK_LOCAL) -> Iterator["SparkSession"]:
     from pyspark.sql import SparkSession
 
     os.environ.update(SPARK_LOCAL_IP="127.0.0.1", PYSPARK_PYTHON=sys.executable, AWS_EC2_METADATA_DISABLED="true")
     # Another Spark on this machine must not replace the pinned one.
     os.environ.pop("SPARK_HOME", None)
-    builder = SparkSession.builder.master(f"local[{CORES}]").config(
+    # Executors in processes of their own would log several lines for each task.
+    logging = temp / "log4j2.properties"
+    logging.write_text("rootLogger = warn, out\nappender.out.type = Console\nappender.out.name = out\n")
+    builder = SparkSession.builder.master(master).config(
         map={
             "spark.driver.host": "127.0.0.1",
             "spark.driver.bindAddress": "127.0.0.1",
             "spark.driver.memory": "8g",
+            "spark.executor.extraJavaOptions": shlex.quote(f"-Dlog4j2.configurationFile={logging}"),
             "spark.local.dir": str(temp),
             "spark.ui.enabled": "false",
             "spark.ui.showConsoleProgress": "false",
@@ -93,16 +104,39 @@ def _spark(temp: Path) -> Iterator["SparkSession"]:
 
 @contextmanager
 def _spark_sort(source: Path, output: Path, temp: Path) -> Iterator[Job]:
-    with _spark(temp) as spark:
+    with spark_session(temp) as spark:
         # Spark loads its SQL engine on first use, which is start-up too.
         spark.range(1000).selectExpr("string(id) AS value").sort("value").write.text(str(temp / "warm-up"))
         os.sync()
         yield lambda: spark.read.text(str(source)).sort("value").write.text(str(output))
 
 
+@contextmanager
+def _spark_orders(source: Path, customers: str | None, output: Path, temp: Path, *, hint: bool) -> Iterator[Job]:
+    """What `typed-jobs` does: sums by customer or, given the customers, a join. `hint` has Spark broadcast them."""
+    from pyspark.sql import functions
+
+    with spark_session(temp) as spark:
+
+        def query(path: Path, names_path: str | None) -> "DataFrame":
+            orders = spark.read.csv(str(path), "id LONG, customer LONG, cents LONG, note STRING", header=True)
+            if names_path is None:
+                return orders.groupBy("customer").agg(functions.count("*"), functions.sum("cents"))
+            names = spark.read.csv(names_path, "customer LONG, name STRING", header=True)
+            return orders.join(names.hint("broadcast") if hint else names, "customer").select("id", "name", "cents")
+
+        # As for the sort, loading the SQL engine is start-up.
+        few_orders, few_names = temp / "orders.csv", temp / "customers.csv"
+        few_orders.write_text("id,customer,cents,note\n" + "1,1,1,a\n" * 1000)
+        few_names.write_text("customer,name\n1,a\n")
+        query(few_orders, customers and str(few_names)).write.csv(str(temp / "warm-up"))
+        os.sync()
+        yield lambda: query(source, customers).write.csv(str(output))
+
+
 def spark_shuffle_seconds(source: Path, temp: Path, fan_out: int) -> list[float]:
     """Its shuffle alone, twice: the time to scan the input and repartition it by key, less that of only scanning it."""
-    with _spark(temp) as spark:
+    with spark_session(temp) as spark:
         spark.conf.set("spark.sql.adaptive.enabled", "false")
         spark.conf.set("spark.sql.files.openCostInBytes", 0)
         spark.conf.set("spark.sql.files.maxPartitionBytes", -(-source.stat().st_size // fan_out))
@@ -118,15 +152,17 @@ def spark_shuffle_seconds(source: Path, temp: Path, fan_out: int) -> list[float]
 
 def main() -> None:
     source, output, temp = map(Path, sys.argv[2:5])
-    memory = sys.argv[5] if len(sys.argv) > 5 else None
+    argument = sys.argv[5] if len(sys.argv) > 5 else None
     if sys.argv[1] == "spark-shuffle":
         print(*spark_shuffle_seconds(source, temp, SHUFFLE_FAN_OUT))
         return
     engines = {
-        "duckdb-sort": _duckdb(duckdb_sort(source, output), temp, memory),
-        "duckdb-wordcount": _duckdb(duckdb_wordcount(source, output), temp, memory),
+        "duckdb-sort": _duckdb(duckdb_sort(source, output), temp, argument),
+        "duckdb-wordcount": _duckdb(duckdb_wordcount(source, output), temp, argument),
         "polars-sort": _polars_sort(source, output),
         "spark-sort": _spark_sort(source, output, temp),
+        "spark-orders": _spark_orders(source, argument, output, temp, hint=False),
+        "spark-orders-broadcast": _spark_orders(source, argument, output, temp, hint=True),
     }
     with engines[sys.argv[1]] as job:
         start = time.perf_counter()

@@ -2,7 +2,7 @@
 
 import gzip
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -14,6 +14,12 @@ RECORD_BYTES = 100
 CHUNK_RECORDS = 20_000
 # None of these needs quoting in CSV.
 SYMBOLS = np.frombuffer(b"0123456789ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz+/", dtype=np.uint8)
+ORDERS_PER_CUSTOMER = 20
+URL_PREFIX = b"https://static.example.com/warehouse/production/eu-central/clickstream/v2/year=2026/month=01/source=web/"
+
+Numbers = NDArray[np.uint64]
+# A piece of each line: the same bytes for all, or a row for each, in which zero bytes are padding.
+Column = bytes | NDArray[np.uint8]
 
 
 def records(directory: Path, count: int) -> Path:
@@ -30,6 +36,44 @@ def noise(directory: Path, size: int) -> Path:
     """Bytes that do not compress. `size` is a multiple of 8."""
     words = _splitmix64(np.arange(1, size // 8 + 1, dtype=np.uint64))
     return _cached(directory / f"noise-{size}.bin", iter([words.astype("<u8").tobytes()]))
+
+
+def orders(directory: Path, count: int) -> Path:
+    """CSV rows of about 100 bytes, whose customers are uniform over those of `customers`."""
+
+    def columns(rows: Numbers) -> list[Column]:
+        customer, cents = _random(rows, 1) % (count // ORDERS_PER_CUSTOMER), _random(rows, 2) % 100_000
+        return [_decimal(rows), b",", _decimal(customer), b",", _decimal(cents), b",", _letters(rows, 3, 78)]
+
+    return _cached(directory / f"orders-{count}.csv", _line_chunks(count, columns, b"id,customer,cents,note\n"))
+
+
+def customers(directory: Path, order_count: int) -> Path:
+    def columns(rows: Numbers) -> list[Column]:
+        return [_decimal(rows), b",", _letters(rows, 4, 20)]
+
+    count = order_count // ORDERS_PER_CUSTOMER
+    return _cached(directory / f"customers-{count}.csv", _line_chunks(count, columns, b"customer,name\n"))
+
+
+def decimals(directory: Path, count: int) -> Path:
+    """Lines of about 100 bytes that start with a number such as -123456789.012. A quarter are negative."""
+
+    def columns(rows: Numbers) -> list[Column]:
+        sign = np.where(_random(rows, 5) % 4 == 0, ord("-"), 0).astype(np.uint8)[:, None]
+        whole, fraction = _decimal(_random(rows, 6) % 10**9), _decimal(1000 + _random(rows, 7) % 1000)[:, 1:]
+        return [sign, whole, b".", fraction, b" ", _letters(rows, 8, 85)]
+
+    return _cached(directory / f"decimals-{count}.txt", _line_chunks(count, columns))
+
+
+def urls(directory: Path, count: int) -> Path:
+    """Lines of 150 bytes. All share 104, and each of 16 groups shares 24 more."""
+
+    def columns(rows: Numbers) -> list[Column]:
+        return [URL_PREFIX, _letters(_random(rows, 9) % 16, 10, 23), b"/", _letters(rows, 11, 21)]
+
+    return _cached(directory / f"urls-{count}.txt", _line_chunks(count, columns))
 
 
 def _cached(path: Path, chunks: Iterator[bytes]) -> Path:
@@ -52,6 +96,35 @@ def _record_chunks(count: int) -> Iterator[bytes]:
         lines[:, 46:99] = _digits(_splitmix64(2 * numbers + 2), bits=4, count=14).repeat(4, axis=1)[:, :53]
         lines[:, 99] = ord("\n")
         yield lines.tobytes()
+
+
+def _line_chunks(count: int, columns: Callable[[Numbers], list[Column]], header: bytes = b"") -> Iterator[bytes]:
+    yield header
+    for first in range(0, count, CHUNK_RECORDS):
+        rows = np.arange(first, min(first + CHUNK_RECORDS, count), dtype=np.uint64)
+        pieces = [
+            np.tile(np.frombuffer(column, dtype=np.uint8), (len(rows), 1)) if isinstance(column, bytes) else column
+            for column in [*columns(rows), b"\n"]
+        ]
+        yield np.hstack(pieces).tobytes().replace(b"\0", b"")
+
+
+def _decimal(values: Numbers) -> NDArray[np.uint8]:
+    powers = 10 ** np.arange(len(str(values.max())), dtype=np.uint64)[::-1]
+    leading = values[:, None] // powers
+    return np.where((leading > 0) | (powers == 1), leading % 10 + ord("0"), 0).astype(np.uint8)
+
+
+def _letters(rows: Numbers, stream: int, count: int) -> NDArray[np.uint8]:
+    words = -(-count // 8)
+    steps = np.add.outer(rows * np.uint64(words), np.arange(words, dtype=np.uint64))
+    octets = _random(steps, stream).astype("<u8").view(np.uint8)
+    return (octets[:, :count] % 26 + ord("a")).astype(np.uint8)
+
+
+def _random(rows: Numbers, stream: int) -> Numbers:
+    """Each column takes a stream of its own, so that no two are related."""
+    return _splitmix64(rows + (stream << 48))
 
 
 def _digits(values: NDArray[np.uint64], bits: int, count: int) -> NDArray[np.uint8]:

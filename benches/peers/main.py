@@ -5,6 +5,7 @@ import signal
 import subprocess
 import sys
 import tempfile
+from functools import partial
 from pathlib import Path
 
 import cases
@@ -14,11 +15,22 @@ import report
 from cases import SHARDMILL, Case
 from measure import BenchmarkError, Sample
 
+# Of the programs that are not named after their package.
+PACKAGES = {"word-count": "shardmill-examples"}
+
 
 def build(program: str, *selection: str) -> Path:
     subprocess.run(["cargo", "build", "--release", *selection], cwd=options.ROOT, stdout=sys.stderr, check=True)
     metadata = subprocess.check_output(["cargo", "metadata", "--no-deps", "--format-version=1"], cwd=options.ROOT)
     return Path(json.loads(metadata)["target_directory"], "release", program)
+
+
+def find_or_build(shardmill: Path | None, program: str) -> Path:
+    if shardmill is None:
+        return build(program, "-p", PACKAGES.get(program, program))
+    if not (path := shardmill.with_name(program)).is_file():
+        raise BenchmarkError(f"{program} is not beside {shardmill}; put it there, or leave out --shardmill")
+    return path
 
 
 def run_case(case: Case, runs: int, directory: Path) -> dict[str, list[Sample]]:
@@ -39,7 +51,7 @@ def run_case(case: Case, runs: int, directory: Path) -> dict[str, list[Sample]]:
                 digests[label] = sample.digest
             if len(set(digests.values())) > 1:
                 listing = "".join(f"\n  {digest}  {owner}" for owner, digest in digests.items())
-                raise BenchmarkError(f"{case.name}: OUTPUTS DIFFER for {case.source}. Their SHA-256:{listing}")
+                raise BenchmarkError(f"{case.name}: OUTPUTS DIFFER for {case.source}. Their digests:{listing}")
     return samples
 
 
@@ -48,7 +60,7 @@ def main() -> None:
     chosen.dir.mkdir(parents=True, exist_ok=True)
     shardmill = chosen.shardmill or build("shardmill")
     # Every build and input comes first, so that none of them fails after minutes of timing.
-    defined = [cases.define(name, chosen, shardmill, lambda it: build(it, "-p", it)) for name in chosen.cases]
+    defined = [cases.define(name, chosen, shardmill, partial(find_or_build, chosen.shardmill)) for name in chosen.cases]
     results = [report.summarize(case, run_case(case, chosen.runs, chosen.dir)) for case in defined]
     print((report.as_json if chosen.json else report.as_markdown)(results, chosen))
 

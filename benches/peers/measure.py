@@ -29,10 +29,12 @@ class Sample:
     seconds: float
     cpu_seconds: float | None = None
     peak_rss_bytes: int | None = None
-    # The output's SHA-256, where it can be compared with another's.
+    # The output's digest, where it can be compared with another's.
     digest: str | None = None
     # Figures that only this case has, by their names in the report.
     details: dict[str, float] = field(default_factory=dict)
+    # Where the run had an input of its own instead of the case's.
+    input_bytes: int | None = None
 
 
 def run(command: Command, *, discard_output: bool = False) -> tuple[Sample, str]:
@@ -87,10 +89,19 @@ def settle(source: Path) -> None:
     time.sleep(SETTLE_SECONDS_PER_GIB * source.stat().st_size / GIB)
 
 
+def evict(source: Path) -> None:
+    """Like `settle`, but leaves none of the input in the page cache."""
+    # Dirty pages would stay.
+    os.sync()
+    with source.open("rb") as file:
+        os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
+    time.sleep(SETTLE_SECONDS_PER_GIB * source.stat().st_size / GIB)
+
+
 def sync(output: Path) -> float:
     """Makes a peer's output and its name durable, as Shardmill does for its own. Returns the seconds it took."""
     start = time.perf_counter()
-    for path in dict.fromkeys([*_parts(output), output, output.parent]):
+    for path in dict.fromkeys([*parts(output), output, output.parent]):
         descriptor = os.open(path, os.O_RDONLY)
         os.fsync(descriptor)
         os.close(descriptor)
@@ -99,13 +110,13 @@ def sync(output: Path) -> float:
 
 def digest(output: Path) -> str:
     total = hashlib.sha256()
-    for path in _parts(output):
+    for path in parts(output):
         with path.open("rb") as file:
             while chunk := file.read(MIB):
                 total.update(chunk)
     return total.hexdigest()
 
 
-def _parts(output: Path) -> list[Path]:
+def parts(output: Path) -> list[Path]:
     """A file itself, or the part files in one of Spark's directories, in order."""
     return sorted(output.glob("part-*")) if output.is_dir() else [output]

@@ -24,6 +24,15 @@ CASES = {
     "coord": "set and watch values on three members, and kill the leader, against ZooKeeper",
     "sort-small": "sort 1 KB, whole process, against DuckDB's CLI",
     "sort-text": "sort 1 GB of text, embedded, against GNU sort and DuckDB (no target)",
+    "sort-keys": "sort 1 GB of CSV by its second field, embedded, against GNU sort",
+    "sort-numeric": "the same for lines that start with decimal numbers, by value",
+    "sort-prefixes": "the same for URLs that share their first 100 bytes or more",
+    "sort-scale": "sort 20 GB in 2 GiB from a cold disk, against our own time for 2 GB in 200 MiB (needs 60 GB)",
+    "wordcount-typed": "count the words in 1 GB of text with the typed API, against the built-in job",
+    "groupby": "sum 2 GB of CSV orders by customer with the typed API, against Spark's DataFrames",
+    "join": "join those orders to their million customers, likewise",
+    "tasks": "run 20,000 empty tasks, then 200 empty two-stage jobs, on three nodes, against a warm Spark",
+    "scheduler": "compare the scheduling policies with an ideal scheduler, without a cluster",
 }
 
 
@@ -43,7 +52,7 @@ def parse() -> Options:
         prog="benches/run",
         description="Runs Shardmill and its peers in turn on the same input, checks that their outputs agree,\n"
         "and prints the ratios. A failed run or a wrong output is an error; a missed target is not.",
-        epilog="cases:\n" + "\n".join(f"  {name:14}{summary}" for name, summary in CASES.items()),
+        epilog="cases:\n" + "\n".join(f"  {name:17}{summary}" for name, summary in CASES.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
     add = parser.add_argument
@@ -56,8 +65,8 @@ def parse() -> Options:
         default=ROOT / "target/peers/data",
         help="for inputs and outputs, on the disk to measure; needs about 20 GB (default: target/peers/data)",
     )
-    add("--shardmill", type=_program, metavar="PATH", help="use this binary instead of building one")
-    add("--bare-chain", type=_program, metavar="PATH", help="the same for shardmill-bare-chain")
+    add("--shardmill", type=_program, metavar="PATH", help="build nothing: use this binary and those beside it")
+    add("--bare-chain", type=_program, metavar="PATH", help="use this shardmill-bare-chain")
     add("--json", action="store_true", help="print JSON, with every sample, instead of Markdown")
     arguments = parser.parse_intermixed_args()
 

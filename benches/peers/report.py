@@ -47,17 +47,18 @@ class Result:
 
 
 def summarize(case: Case, samples: dict[str, list[Sample]]) -> Result:
-    size = case.source.stat().st_size
+    source_bytes = case.source.stat().st_size
     ours = statistics.median(sample.seconds for sample in samples[SHARDMILL])
     programs = {}
     for name, runs in samples.items():
+        size = runs[0].input_bytes or source_bytes
         seconds = statistics.median(sample.seconds for sample in runs)
         cpu = [sample.cpu_seconds * GIB / size for sample in runs if sample.cpu_seconds is not None]
         peak = max((sample.peak_rss_bytes / MIB for sample in runs if sample.peak_rss_bytes), default=None)
         cpu_median = statistics.median(cpu) if cpu else None
         details = {key: statistics.median(sample.details[key] for sample in runs) for key in runs[0].details}
         programs[name] = Figures(seconds, size / MIB / seconds, seconds / ours, cpu_median, peak, details, runs)
-    return Result(case.name, size, programs, list(_targets(case, programs)))
+    return Result(case.name, source_bytes, programs, list(_targets(case, programs)))
 
 
 def _targets(case: Case, programs: dict[str, Figures]) -> Iterator[Target]:
@@ -65,6 +66,9 @@ def _targets(case: Case, programs: dict[str, Figures]) -> Iterator[Target]:
         rival = min(case.rivals or case.peers, key=lambda name: programs[name].seconds)
         speedup = programs[rival].shardmill_speedup
         yield Target(f"speed-up over {rival}", speedup, "at least", case.speedup_min, speedup >= case.speedup_min)
+    if case.slowdown_max is not None:
+        peer = next(iter(case.peers))
+        yield _at_most(f"time, over that of {peer}", 1 / programs[peer].shardmill_speedup, case.slowdown_max)
     if case.peak_rss_bytes_max is not None:
         yield _at_most("peak RSS, MiB", programs[SHARDMILL].peak_rss_mib, case.peak_rss_bytes_max / MIB)
     if case.cpu_seconds_per_gib_max is not None:
