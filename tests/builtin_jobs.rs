@@ -94,8 +94,8 @@ fn join_gives_the_lines_of_gnu_join_even_with_a_hot_key() {
     }
     here.fails("shardmill job run join left right --broadcast -t, --memory 32MiB", 2, "does not fit");
     here.write("a", "\u{feff}x  1\r\n\r\n y\t2\r\n");
-    here.write("b", "y b\nx a");
-    here.prints("shardmill job run join a b", b"x 1 a\ny 2 b\n");
+    here.write("b", "y b \nx a");
+    here.prints("shardmill job run join a b", b"x 1 a\ny 2 b \n");
 }
 
 #[test]

@@ -71,7 +71,7 @@ fn wordcount_agrees_with_coreutils() {
         assert!(here.read("out") == expected, "{name}");
     }
     here.write("utf16", b"\xff\xfea\0");
-    here.fails("shardmill job run wordcount utf16", 1, "utf16: it is UTF-16");
+    here.fails("shardmill job run wordcount utf16", 1, "utf16, line 1 (byte 0): it is UTF-16");
 }
 
 #[test]

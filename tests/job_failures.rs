@@ -142,7 +142,7 @@ fn failed_and_slow_tasks_run_again_elsewhere_and_busy_slots_lose_nothing() {
 #[test]
 fn a_task_that_dies_hangs_or_outgrows_its_memory_gives_the_real_cause() {
     let cluster = Cluster::start(2, Cluster::SMALL_NODE);
-    let hog = r#"python3 -c "import time; x = b\"x\" * 400_000_000; time.sleep(20)""#;
+    let hog = r#"(python3 -c "import time; x = b\"x\" * 400_000_000; time.sleep(20)" &) | cat"#;
     let stream = |then: &str| format!("stream in --map 'cat; echo last words >&2; {then}'");
     let jobs = [
         (stream("exit 3"), "exit status: 3"),
@@ -158,7 +158,7 @@ fn a_task_that_dies_hangs_or_outgrows_its_memory_gives_the_real_cause() {
     for (job, cause) in jobs {
         let message = cluster.complaint(&format!("shardmill job run {job} -o mill:/out --attempts 2"), 1);
         assert!(
-            message.contains(cause) && message.contains("attempt 2") && message.contains("    last words"),
+            message.contains(cause) && message.contains("attempt 2") && message.matches("    last words").count() == 1,
             "{message}"
         );
     }
@@ -170,7 +170,7 @@ fn a_task_that_dies_hangs_or_outgrows_its_memory_gives_the_real_cause() {
 fn an_embedded_job_leaves_no_command_and_no_output_behind() {
     let here = Workspace::new();
     here.write("in", inputs::records(8 * MIB));
-    let map = "'[ $SHARDMILL_TASK = 1 ] && { sleep 1; exit 7; }; echo $$ >>pids; sleep 600'";
+    let map = "'[ $SHARDMILL_TASK = 1 ] && { sleep 1; exit 7; }; (sleep 600 & echo $! >>pids); sleep 600'";
     let message = here.complaint(&format!("shardmill job run stream in --map {map} -o out --task-timeout 3s"), 1);
     assert!(message.contains("exit status: 7") || message.contains("no progress"), "{message}");
     let has_ended = |pid: &String| std::fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default().is_empty();

@@ -89,11 +89,12 @@ fn files_as_people_save_them_give_the_clean_result_or_the_cause() {
     here.write("in", "id;text;score\n1;=1+1;\n2;b;-0.5\n");
     here.prints(&convert("csv", "--set 'delimiter=;'"), clean);
     here.fails(&convert("csv", "-o out"), 1, "in, line 1 (byte 0): the columns are [\"id;text;score\"]");
-    let refusals: [(&str, &[u8], &str); 6] = [
+    let refusals: [(&str, &[u8], &str); 7] = [
         ("csv", b"id,text,score\n1,\"a\nb\",\nx,c,\n", "in, line 4 (byte 23): column \"id\": invalid digit"),
         ("csv", b"id,text,score\n1,a\n", "line 2 (byte 14): the row has 2 fields, and the header 3"),
         ("csv", b"id,text,score\n1,\"a,\n2,b,\n", "line 2 (byte 14): a quote is never closed"),
-        ("csv", b"id,text,score\n1,caf\xe9,\n", "line 2 (byte 14): column \"text\": invalid utf-8"),
+        ("csv", b"id,text,score\n1,caf\xe9,\n", "line 2 (byte 14): column \"text\": it is not UTF-8"),
+        ("csv", b"id,text,score\n1,\"a,\n2,\"b\",\n", "line 2 (byte 14): field 2 has text after its closing quote"),
         ("csv", b"\xff\xfei\0d\0", "UTF-16"),
         ("json", b"\n{\"id\":1}\r\n", "in, line 2 (byte 1): missing field `text`"),
     ];

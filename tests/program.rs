@@ -86,10 +86,11 @@ fn by_hand(job: &Job) -> Result<()> {
     Ok(())
 }
 
-/// All but a stage's first few tasks make the file `at-PHASE`, and wait for as long as there is a `hold-PHASE`.
+/// Two tasks pass. The others make the file `at-PHASE`, and wait for as long as there is a `hold-PHASE`.
 fn gate<K: Record, V: Record>(flow: Flow<K, V>, directory: PathBuf, phase: u32) -> Flow<K, V> {
     flow.process(move |task, input, out| {
-        while task.index() >= 2 && directory.join(format!("hold-{phase}")).exists() {
+        let passes = (0..2).any(|pass| std::fs::File::create_new(directory.join(format!("at-{phase}-{pass}"))).is_ok());
+        while !passes && directory.join(format!("hold-{phase}")).exists() {
             std::fs::write(directory.join(format!("at-{phase}")), "")?;
             std::thread::sleep(Duration::from_millis(20));
             task.keep_alive()?;

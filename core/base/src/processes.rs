@@ -1,6 +1,6 @@
 //! A process and all that it has started, as `/proc` shows them.
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpid, kill_process, kill_process_group};
 use std::fs;
 
 pub fn children(parent: u32) -> Vec<u32> {
@@ -29,9 +29,21 @@ pub fn family_memory(root: u32) -> u64 {
     family(root).into_iter().filter_map(pages).sum::<u64>() * rustix::param::page_size() as u64
 }
 
-/// `root` must be a child that has not been waited for, so that its number is still its own.
-pub fn kill_family(root: u32) {
-    for process in family(root).into_iter().filter_map(|process| Pid::from_raw(process as i32)) {
-        let _ = kill_process(process, Signal::KILL);
+/// Kills a child that leads a process group, with the group. It must not have been waited for, or its number may be another's.
+pub fn kill_group(leader: u32) {
+    Pid::from_raw(leader as i32).map(|group| kill_process_group(group, Signal::KILL));
+}
+
+/// Kills the members of a session, other than the caller. Its leader must be the caller, or a child as for [`kill_group`].
+pub fn kill_session(leader: u32) {
+    let names = fs::read_dir("/proc").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let processes = names.filter_map(|name| Pid::from_raw(name.to_str()?.parse().ok()?));
+    for member in processes.filter(|&it| it != getpid() && session_of(it) == Some(leader)) {
+        let _ = kill_process(member, Signal::KILL);
     }
+}
+
+fn session_of(process: Pid) -> Option<u32> {
+    let status = fs::read_to_string(format!("/proc/{}/stat", process.as_raw_nonzero())).ok()?;
+    status.rsplit_once(") ")?.1.split(' ').nth(3)?.parse().ok()
 }

@@ -5,6 +5,7 @@ use crate::Error;
 /// What an error quotes.
 const QUOTED_BYTES: usize = 2048;
 const QUOTED_LINES: usize = 15;
+const INTRODUCTION: &str = "; its standard error ends with:\n    ";
 
 pub struct Tail {
     kept: Vec<u8>,
@@ -36,14 +37,14 @@ impl Tail {
         &self.kept[self.kept.len() - wanted..]
     }
 
-    /// Ends `error` with the last lines from `position` on, unless it has them already. They cannot drive a terminal.
+    /// Ends `error` with the last lines from `position` on, unless it quotes some already. They cannot drive a terminal.
     pub fn quote(&self, position: u64, mut error: Error) -> Error {
         let text = String::from_utf8_lossy(self.since(position.max(self.length.saturating_sub(QUOTED_BYTES as u64))));
         let lines: Vec<_> =
             text.lines().filter(|line| !line.trim().is_empty()).map(|it| it.replace(char::is_control, " ")).collect();
-        if lines.last().is_some_and(|last| !error.message.contains(last)) {
+        if !lines.is_empty() && !error.message.contains(INTRODUCTION) {
             let lines = lines[lines.len().saturating_sub(QUOTED_LINES)..].join("\n    ");
-            error.message = format!("{error}; its standard error ends with:\n    {lines}");
+            error.message = format!("{error}{INTRODUCTION}{lines}");
         }
         error
     }

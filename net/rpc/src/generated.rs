@@ -29404,9 +29404,10 @@ impl<'a> Plan<'a> {
   pub const VT_CHANNELS: ::flatbuffers::VOffsetT = 10;
   pub const VT_DESTINATION: ::flatbuffers::VOffsetT = 12;
   pub const VT_ATTEMPTS: ::flatbuffers::VOffsetT = 14;
-  pub const VT_SPECULATES: ::flatbuffers::VOffsetT = 16;
-  pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 18;
-  pub const VT_SHUFFLE_REPLICAS: ::flatbuffers::VOffsetT = 20;
+  pub const VT_IS_EMBEDDED: ::flatbuffers::VOffsetT = 16;
+  pub const VT_SPECULATES: ::flatbuffers::VOffsetT = 18;
+  pub const VT_PRIORITY: ::flatbuffers::VOffsetT = 20;
+  pub const VT_SHUFFLE_REPLICAS: ::flatbuffers::VOffsetT = 22;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -29426,6 +29427,7 @@ impl<'a> Plan<'a> {
     builder.add_shuffle_replicas(args.shuffle_replicas);
     builder.add_priority(args.priority);
     builder.add_speculates(args.speculates);
+    builder.add_is_embedded(args.is_embedded);
     builder.add_attempts(args.attempts);
     builder.finish()
   }
@@ -29451,6 +29453,7 @@ impl<'a> Plan<'a> {
       alloc::boxed::Box::new(x.unpack())
     });
     let attempts = self.attempts();
+    let is_embedded = self.is_embedded();
     let speculates = self.speculates();
     let priority = self.priority();
     let shuffle_replicas = self.shuffle_replicas();
@@ -29461,6 +29464,7 @@ impl<'a> Plan<'a> {
       channels,
       destination,
       attempts,
+      is_embedded,
       speculates,
       priority,
       shuffle_replicas,
@@ -29504,13 +29508,21 @@ impl<'a> Plan<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<::flatbuffers::ForwardsUOffset<Destination>>(Plan::VT_DESTINATION, None)}
   }
-  /// How often a task may fail. With one, no work is ever done again.
+  /// How often a task may fail.
   #[inline]
   pub fn attempts(&self) -> u8 {
     // Safety:
     // Created from valid Table for this object
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u8>(Plan::VT_ATTEMPTS, Some(0)).unwrap()}
+  }
+  /// Its tasks cannot take back what they write, so no work is ever done again.
+  #[inline]
+  pub fn is_embedded(&self) -> bool {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<bool>(Plan::VT_IS_EMBEDDED, Some(false)).unwrap()}
   }
   #[inline]
   pub fn speculates(&self) -> bool {
@@ -29547,6 +29559,7 @@ impl ::flatbuffers::Verifiable for Plan<'_> {
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, u32>>>("channels", Self::VT_CHANNELS, true)?
      .visit_field::<::flatbuffers::ForwardsUOffset<Destination>>("destination", Self::VT_DESTINATION, false)?
      .visit_field::<u8>("attempts", Self::VT_ATTEMPTS, false)?
+     .visit_field::<bool>("is_embedded", Self::VT_IS_EMBEDDED, false)?
      .visit_field::<bool>("speculates", Self::VT_SPECULATES, false)?
      .visit_field::<u8>("priority", Self::VT_PRIORITY, false)?
      .visit_field::<u8>("shuffle_replicas", Self::VT_SHUFFLE_REPLICAS, false)?
@@ -29561,6 +29574,7 @@ pub struct PlanArgs<'a> {
     pub channels: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, u32>>>,
     pub destination: Option<::flatbuffers::WIPOffset<Destination<'a>>>,
     pub attempts: u8,
+    pub is_embedded: bool,
     pub speculates: bool,
     pub priority: u8,
     pub shuffle_replicas: u8,
@@ -29575,6 +29589,7 @@ impl<'a> Default for PlanArgs<'a> {
       channels: None, // required field
       destination: None,
       attempts: 0,
+      is_embedded: false,
       speculates: false,
       priority: 0,
       shuffle_replicas: 0,
@@ -29610,6 +29625,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> PlanBuilder<'a, 'b, A> {
   #[inline]
   pub fn add_attempts(&mut self, attempts: u8) {
     self.fbb_.push_slot::<u8>(Plan::VT_ATTEMPTS, attempts, 0);
+  }
+  #[inline]
+  pub fn add_is_embedded(&mut self, is_embedded: bool) {
+    self.fbb_.push_slot::<bool>(Plan::VT_IS_EMBEDDED, is_embedded, false);
   }
   #[inline]
   pub fn add_speculates(&mut self, speculates: bool) {
@@ -29651,6 +29670,7 @@ impl ::core::fmt::Debug for Plan<'_> {
       ds.field("channels", &self.channels());
       ds.field("destination", &self.destination());
       ds.field("attempts", &self.attempts());
+      ds.field("is_embedded", &self.is_embedded());
       ds.field("speculates", &self.speculates());
       ds.field("priority", &self.priority());
       ds.field("shuffle_replicas", &self.shuffle_replicas());
@@ -29665,6 +29685,7 @@ pub struct PlanT {
   pub channels: alloc::vec::Vec<u32>,
   pub destination: Option<alloc::boxed::Box<DestinationT>>,
   pub attempts: u8,
+  pub is_embedded: bool,
   pub speculates: bool,
   pub priority: u8,
   pub shuffle_replicas: u8,
@@ -29678,6 +29699,7 @@ impl Default for PlanT {
       channels: Default::default(),
       destination: None,
       attempts: 0,
+      is_embedded: false,
       speculates: false,
       priority: 0,
       shuffle_replicas: 0,
@@ -29709,6 +29731,7 @@ impl PlanT {
       x.pack(_fbb)
     });
     let attempts = self.attempts;
+    let is_embedded = self.is_embedded;
     let speculates = self.speculates;
     let priority = self.priority;
     let shuffle_replicas = self.shuffle_replicas;
@@ -29719,6 +29742,7 @@ impl PlanT {
       channels,
       destination,
       attempts,
+      is_embedded,
       speculates,
       priority,
       shuffle_replicas,

@@ -75,7 +75,7 @@ impl Coordinator {
             reign: wire::Reign { job, coordinator: record.coordinator_lease },
             control: control.fenced_by(Token(record.coordinator_lease)),
             address: node.address,
-            stages: Mutex::new(Stages::new(sites.unwrap_or_default(), plan.attempts, *report)),
+            stages: Mutex::new(Stages::new(sites.unwrap_or_default(), &plan, *report)),
             plan,
             record,
             has_news: Notify::new(),
@@ -145,8 +145,8 @@ impl Coordinator {
             (Vec::from_iter(stages.progress.iter().map(|it| (it.is_done, it.runs))), stages.log_length())
         };
         let (mut recorded, [mut recorded_at, mut looked_at, mut had_nodes_at]) = (marks(), [Instant::now(); 3]);
-        // A job that can do nothing again has no successor, and no other node.
-        if self.plan.attempts <= 1 {
+        // It has no successor, and no other node.
+        if self.plan.is_embedded {
             return std::future::pending().await;
         }
         loop {
@@ -180,7 +180,7 @@ impl Coordinator {
         for losses in 1.. {
             let (channel, cause) = match self.advance(&mut results).await {
                 Ok(()) => break,
-                Err(Setback::Loss(channel, cause)) if self.plan.attempts > 1 && losses < LOSSES_MAX => (channel, cause),
+                Err(Setback::Loss(channel, cause)) if !self.plan.is_embedded && losses < LOSSES_MAX => (channel, cause),
                 Err(Setback::Loss(_, error) | Setback::Fatal(error)) => return Err(error),
             };
             self.stages().end_all();
@@ -288,7 +288,7 @@ impl Coordinator {
             let winners = self.stages().winners(index);
             let lost = try_join_all(written.iter().map(|shuffle| shuffle.lost_maps(&winners))).await?;
             let lost = Vec::from_iter(BTreeSet::from_iter(lost.concat()));
-            if lost.is_empty() || self.plan.attempts <= 1 {
+            if lost.is_empty() || self.plan.is_embedded {
                 let finalize = async |mut it: Shuffle| it.finalize(&winners).await.map(|sizes| (it, sizes));
                 return Ok(try_join_all(written.into_iter().map(finalize)).await?);
             }

@@ -30,7 +30,8 @@ pub struct Home {
 struct Lodging {
     host: TaskHost,
     launch: wire::Launch,
-    /// How much of its standard error the coordinator has.
+    /// Where this job's standard error begins, and how much of it the coordinator has.
+    first_error: u64,
     reported: AtomicU64,
     /// It was killed to be rid of one task, so the others are not to blame.
     was_stopped: AtomicBool,
@@ -123,7 +124,7 @@ impl Guest {
         // One that died may have been replaced since, by another slot.
         let used = before
             .filter(|(_, it)| result.failure.is_some() && !it.was_stopped.load(SeqCst) || !it.host.link.is_closed());
-        if let Some((position, lodging)) = used.or_else(|| Some((0, self.lodging()?))) {
+        if let Some((position, lodging)) = used.or_else(|| self.lodging().map(|it| (it.first_error, it))) {
             log = lodging.unreported_errors();
             if let Some(failure) = result.failure.as_deref_mut().filter(|it| it.kind == ErrorKind::Other as u8) {
                 let quoted = lodging.host.read_errors(|tail| Some(tail.quote(position, failure.clone().into())));
@@ -173,8 +174,9 @@ impl Guest {
         host.process.iter().for_each(|process| process.limit_memory(task_memory * u64::from(node.slots)));
         let (arguments, cluster_file) =
             (std::mem::take(&mut launch.arguments), hosts.launcher.cluster_file(Token(job)));
-        let reported = host.read_errors(|tail| tail.length()).into();
-        let lodging = Arc::new(Lodging { host, launch, reported, was_stopped: false.into() });
+        let first_error = host.read_errors(|tail| tail.length());
+        let lodging =
+            Arc::new(Lodging { host, launch, first_error, reported: first_error.into(), was_stopped: false.into() });
         *self.lodging.lock().unwrap() = Some(lodging.clone());
         let started = lodging
             .call(wire::StartHost { job, arguments, node: Box::new(node.clone()), task_memory, cluster_file })

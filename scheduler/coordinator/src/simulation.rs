@@ -96,7 +96,7 @@ impl Scenario {
             let mut after = |delay, event| events.insert((time + delay, serial.next().unwrap_or(0)), event);
             match event {
                 Event::Arrives(job) => {
-                    let mut tasks = Tasks::new(sites.clone(), 1);
+                    let mut tasks = Tasks::new(sites.clone(), None);
                     tasks.start_stage(0, jobs[job].tasks.iter().map(|_| Need::default()), now);
                     running.insert(job, (tasks, self.tasks_per_job));
                     after(Duration::ZERO, Event::Tick(job));

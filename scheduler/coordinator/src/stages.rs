@@ -56,10 +56,15 @@ fn count(
 }
 
 impl Stages {
-    pub fn new(sites: Arc<Sites>, attempts: u8, report: wire::RecordJob) -> Self {
+    pub fn new(sites: Arc<Sites>, plan: &wire::Plan, report: wire::RecordJob) -> Self {
         let mut log = Tail::new(JOB_LOG_BYTES_MAX);
         log.push(&report.log);
-        Self { tasks: Tasks::new(sites, attempts.into()), progress: report.stages, running: BTreeMap::new(), log }
+        Self {
+            tasks: Tasks::new(sites, (!plan.is_embedded).then_some(plan.attempts.into())),
+            progress: report.stages,
+            running: BTreeMap::new(),
+            log,
+        }
     }
 
     pub fn note(&mut self, event: impl std::fmt::Display) {
@@ -194,6 +199,9 @@ impl Stages {
         if lost_channel.is_some() {
             self.conclude(attempt.stage, Err(Setback::Loss(lost_channel, error)));
         } else if let Err(mut error) = self.tasks.fail(lease, error, Instant::now()) {
+            if error.kind == ErrorKind::Cancelled {
+                error.kind = ErrorKind::Other;
+            }
             if attempt.number > 0 {
                 error.message = format!("{task}, attempt {}: {error}", attempt.number + 1);
             }

@@ -70,7 +70,8 @@ struct Stage {
 
 pub struct Tasks {
     sites: Arc<Sites>,
-    failures_max: u32,
+    /// Without one, no task runs twice for any reason.
+    failures_max: Option<u32>,
     leases: Leases,
     terms: Terms,
     stages: BTreeMap<u32, Stage>,
@@ -103,7 +104,7 @@ impl Stage {
 }
 
 impl Tasks {
-    pub fn new(sites: Arc<Sites>, failures_max: u32) -> Self {
+    pub fn new(sites: Arc<Sites>, failures_max: Option<u32>) -> Self {
         let (terms, stages, running, busy_slots) = <_>::default();
         Self { sites, failures_max, leases: Leases::new(0), terms, stages, running, busy_slots }
     }
@@ -232,12 +233,12 @@ impl Tasks {
     pub fn fail(&mut self, lease: Token, error: Error, now: Instant) -> Result<()> {
         use ErrorKind::*;
         let (failures_max, (attempt, task)) = (self.failures_max, self.end(lease));
-        task.failures += u32::from(error.kind != Cancelled || failures_max == 1);
+        task.failures += u32::from(error.kind != Cancelled);
         if matches!(error.kind, Invalid | BadRecord | Denied | NotFound | OverQuota | UnknownFormat | ClosedPipe) {
             return Err(error);
         } else if !task.running.is_empty() {
             return Ok(());
-        } else if task.failures >= failures_max || task.starts >= STARTS_MAX {
+        } else if failures_max.is_none_or(|most| task.failures >= most) || task.starts >= STARTS_MAX {
             return Err(error);
         }
         self.run_again(attempt.stage, attempt.task, now);
@@ -283,7 +284,7 @@ mod tests {
     const C: NodeId = NodeId(3);
 
     fn tasks(nodes: u64, holders: &[NodeId], now: Instant) -> Tasks {
-        let mut tasks = Tasks::new(Arc::new(imaginary(nodes, 1, 2)), 2);
+        let mut tasks = Tasks::new(Arc::new(imaginary(nodes, 1, 2)), Some(2));
         tasks.start_stage(0, holders.iter().map(|&node| Need { bytes: 1, holders: vec![node] }), now);
         tasks
     }

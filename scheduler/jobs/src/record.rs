@@ -51,8 +51,15 @@ impl Record for str {
 
     #[inline]
     fn decode<'a>(bytes: &'a [u8], (): &'a mut ()) -> Result<&'a Self> {
-        Ok(simdutf8::basic::from_utf8(bytes).or_else(|_| str::from_utf8(bytes))?)
+        Ok(as_text(bytes)?)
     }
+}
+
+/// Most records are short and ASCII, and for those the full check costs several times as much.
+#[inline]
+pub(crate) fn as_text(bytes: &[u8]) -> Result<&str, std::str::Utf8Error> {
+    // SAFETY: ASCII is UTF-8.
+    if bytes.is_ascii() { Ok(unsafe { str::from_utf8_unchecked(bytes) }) } else { str::from_utf8(bytes) }
 }
 
 #[cold]

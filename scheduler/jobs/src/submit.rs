@@ -32,7 +32,7 @@ pub struct Tuning {
     /// From 1 to 100. Jobs get task slots in proportion to it [default: 10]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=100), help_heading = "On a cluster")]
     pub priority: Option<u8>,
-    /// How often a task may fail. With 1, no work is ever done again [default: 4]
+    /// How often a task may fail [default: 4]
     #[arg(long, value_name = "N", value_parser = clap::value_parser!(u8).range(1..=20), help_heading = "On a cluster")]
     pub attempts: Option<u8>,
     /// Never race a slow task with a second attempt
@@ -206,8 +206,8 @@ impl Submission {
             replicas: destination.as_ref().map_or(passing_replicas, |destination| destination.layout.replicas),
             has_file_per_task: is_directory,
         });
-        // An embedded task cannot take back what it has written, and may be waiting for a pager.
-        let attempts = if is_embedded { 1 } else { tuning.attempts.unwrap_or(ATTEMPTS_DEFAULT) };
+        let attempts = tuning.attempts.unwrap_or(ATTEMPTS_DEFAULT);
+        // An embedded task may be waiting for a pager.
         let timeout = tuning.task_timeout.unwrap_or(if is_embedded { Duration::ZERO } else { TASK_TIMEOUT_DEFAULT });
         Ok(wire::Plan {
             name: graph.name.clone(),
@@ -221,7 +221,8 @@ impl Submission {
             channels,
             destination,
             attempts,
-            speculates: attempts > 1 && !tuning.no_speculation,
+            is_embedded,
+            speculates: !is_embedded && !tuning.no_speculation,
             priority: tuning.priority.unwrap_or(PRIORITY_DEFAULT),
             shuffle_replicas: tuning.shuffle_replicas.filter(|_| !is_embedded).unwrap_or(1),
         })

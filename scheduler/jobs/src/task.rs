@@ -6,7 +6,7 @@ use crate::output::Output;
 use crate::plan::Step;
 use crate::shuffles::Scatter;
 use shardmill_base::limits::{KIB, MIB, NAME_BYTES_MAX, RECORD_BYTES_MAX};
-use shardmill_base::{Error, ErrorKind, Result, processes::kill_family};
+use shardmill_base::{Error, ErrorKind, Result, processes::kill_group};
 use shardmill_rpc::wire;
 use std::cell::RefCell;
 use std::collections::BTreeMap;
@@ -59,10 +59,10 @@ impl Vitals {
     pub fn cancel(&self) {
         let commands = self.commands.lock().unwrap();
         self.state.store(CANCELLED, Relaxed);
-        commands.iter().copied().for_each(kill_family);
+        commands.iter().copied().for_each(kill_group);
     }
 
-    /// The child process is killed if the attempt is cancelled.
+    /// The child's process group is killed if the attempt is cancelled.
     pub fn adopt(&self, child: u32) {
         self.commands.lock().unwrap().push(child);
         if self.state.load(Relaxed) == CANCELLED {

@@ -74,7 +74,7 @@ fn main() {
     let is_server = matches!(command, Command::Node(_) | Command::Up(_));
     terminal.handles_signals = is_server
         || matches!(command, Command::Lease(lease::Command::Run(_)) | Command::Group(group::Command::Join(_)));
-    let log_filter = if is_server { "warn,shardmill=info" } else { "warn" };
+    let log_filter = if is_server { "warn,shardmill=info,openraft=error" } else { "warn" };
     terminal.run(log_filter, async |terminal| match command {
         Command::Job(command) => job::run(*command, terminal).await,
         Command::Fs(command) => fs::run(command, terminal).await,

@@ -4,7 +4,6 @@ use crate::programs::Programs;
 use bytesize::ByteSize;
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use rustix::process::{Pid, Signal, kill_process_group};
 use shardmill_base::limits::{JOB_LOG_BYTES_MAX, KIB, MIB};
 use shardmill_base::{Context, ErrorKind, Result, Tail, Token, processes};
 use shardmill_client::Client;
@@ -96,8 +95,8 @@ impl Process {
             never = follow_errors => never,
         };
         // A host that has died keeps the status that it died with.
-        processes::kill_family(id);
-        Pid::from_raw(id as i32).map(|group| kill_process_group(group, Signal::KILL));
+        let _ = child.start_kill();
+        processes::kill_session(id);
         let status = child.wait().await.map_or_else(|error| error.to_string(), |status| status.to_string());
         cause.unwrap_or(format!("ended with {status}"))
     }
@@ -137,7 +136,6 @@ impl Processes {
             .env(ROLE_VARIABLE, std::process::id().to_string())
             .env("TMPDIR", &directory)
             .current_dir(&directory)
-            .process_group(0)
             .kill_on_drop(true);
         command.stdin(OwnedFd::from(theirs)).stdout(errors_writer.try_clone()?).stderr(errors_writer);
         let mut child = command.spawn();
@@ -190,10 +188,14 @@ pub fn is_task_host() -> bool {
     std::env::var(ROLE_VARIABLE).is_ok_and(|node| node == std::os::unix::process::parent_id().to_string())
 }
 
-/// The host's side: feeds the node's calls to `service`. When the node hangs up, it ends with all that it has started.
+/// The host's side: feeds the node's calls to `service`. When the node hangs up, it kills all that it has started.
 pub async fn answer_node(service: Link) -> Result<()> {
     let socket = adopt(io::stdin().as_fd().try_clone_to_owned()?.into())?;
     rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?).map_err(io::Error::from)?;
+    // What its commands leave behind then counts towards its memory, and can be found after it has died.
+    let ours = rustix::process::setsid().and_then(|ours| rustix::process::set_child_subreaper(Some(ours)));
+    ours.map_err(io::Error::from)?;
     let _ = serve_calls::<Tokio>(socket.compat(), Credential::CLUSTER, service).await;
-    Ok(kill_process_group(rustix::process::getpid(), Signal::KILL).map_err(io::Error::from)?)
+    processes::kill_session(std::process::id());
+    Ok(())
 }

@@ -93,9 +93,9 @@ impl Terminal {
     ///
     /// Ctrl-C drops the command's future, so whatever it holds cleans up.
     pub fn run(self, log_filter: &str, command: impl AsyncFnOnce(&Self) -> Result<()>) -> ! {
-        // These libraries warn of what is normal: an election, and the usual limit on locked memory.
+        // These libraries complain of what is normal: an election, an embedded node's end, the usual limit on locked memory.
         let filter = EnvFilter::try_from_env("SHARDMILL_LOG")
-            .unwrap_or_else(|_| EnvFilter::new(format!("openraft=error,glommio=error,{log_filter}")));
+            .unwrap_or_else(|_| EnvFilter::new(format!("openraft=off,glommio=error,{log_filter}")));
         let logs = tracing_subscriber::fmt().with_env_filter(filter).with_writer(io::stderr).log_internal_errors(false);
         let _ = logs.with_ansi(io::stderr().is_terminal()).try_init();
         let files = getrlimit(Resource::Nofile);

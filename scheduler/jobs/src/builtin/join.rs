@@ -36,7 +36,9 @@ fn keyed(job: &Job, input: &OsString, separator: Option<u8>, field: NonZeroUsize
             let (mut key, start) = (&[][..], if separator.is_some() { line } else { line.trim_ascii_start() });
             let fields = start.split(|&byte| separator.map_or(matches!(byte, b' ' | b'\t'), |it| it == byte));
             others.clear();
-            for (number, text) in (1..).zip(fields.filter(|text| separator.is_some() || !text.is_empty())) {
+            // Blanks at the end leave one empty field, as in GNU's.
+            let last = (separator.is_none() && matches!(line.last(), Some(b' ' | b'\t'))).then_some(&[][..]);
+            for (number, text) in (1..).zip(fields.filter(|text| separator.is_some() || !text.is_empty()).chain(last)) {
                 if number == field.get() {
                     key = text;
                 } else {

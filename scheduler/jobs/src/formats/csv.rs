@@ -71,24 +71,35 @@ impl<T> Csv<T> {
     }
 
     /// `row` ends with its line break.
-    fn split(&self, mut row: &[u8], State { fields, parser, unquoted, .. }: &mut State<T>) {
+    fn split(&self, mut row: &[u8], State { fields, parser, unquoted, .. }: &mut State<T>) -> Result<()> {
         fields.clear();
         if memchr::memchr(b'"', row).is_none() {
             let mut start = 0;
             for end in memchr::memchr_iter(self.delimiter, row).chain([row.len() - 1]) {
                 fields.push_field(&row[std::mem::replace(&mut start, end + 1)..end]);
             }
-            return;
+            return Ok(());
         }
         let parser = parser.get_or_insert_with(|| csv_core::ReaderBuilder::new().delimiter(self.delimiter).build());
         unquoted.resize(row.len().max(unquoted.len()), 0);
         while let (csv_core::ReadFieldResult::Field { record_end }, read, length) = parser.read_field(row, unquoted) {
-            fields.push_field(&unquoted[..length]);
+            let (written, field) = (&row[..read - 1], &unquoted[..length]);
+            // The parser would take any text after a closing quote, and so let a quote that was left open swallow rows.
+            let is_closed =
+                || written.ends_with(b"\"") && written.len() == length + memchr::memchr_iter(b'"', field).count() + 2;
+            if written.starts_with(b"\"") && !is_closed() {
+                return Err(bad_record(format!(
+                    "field {} has text after its closing quote, or lacks one",
+                    fields.len() + 1
+                )));
+            }
+            fields.push_field(field);
             row = &row[read..];
             if record_end {
                 break;
             }
         }
+        Ok(())
     }
 }
 
@@ -119,20 +130,27 @@ impl<T: DeserializeOwned + 'static> Csv<T> {
     }
 }
 
-fn refuse(cause: csv::Error, header: Option<&StringRecord>) -> Error {
+const NOT_TEXT: &str = "it is not UTF-8; convert the file with `iconv`";
+const SHOWN_CHARACTERS_MAX: usize = 40;
+
+fn refuse(cause: csv::Error, header: Option<&StringRecord>, fields: &ByteRecord) -> Error {
     let csv::ErrorKind::Deserialize { err: cause, .. } = cause.kind() else { return bad_record(cause) };
+    let explain = |field: u64| match str::from_utf8(fields.get(field as usize).unwrap_or_default()) {
+        Ok(text) => format!("{} ({:?})", cause.kind(), String::from_iter(text.chars().take(SHOWN_CHARACTERS_MAX))),
+        Err(_) => NOT_TEXT.into(),
+    };
     bad_record(match (cause.field(), header) {
         (Some(field), Some(names)) => {
-            format!("column {:?}: {}", names.get(field as usize).unwrap_or("?"), cause.kind())
+            format!("column {:?}: {}", names.get(field as usize).unwrap_or("?"), explain(field))
         }
-        (Some(field), None) => format!("column {}: {}", field + 1, cause.kind()),
+        (Some(field), None) => format!("column {}: {}", field + 1, explain(field)),
         (None, Some(names)) => format!("{cause}; the columns are {:?} (see `Csv::delimiter`)", Vec::from_iter(names)),
         (None, None) => cause.to_string(),
     })
 }
 
 fn as_text(fields: ByteRecord) -> Result<StringRecord> {
-    StringRecord::from_byte_record(fields).map_err(|_| bad_record("it is not UTF-8; convert the file with `iconv`"))
+    StringRecord::from_byte_record(fields).map_err(|_| bad_record(NOT_TEXT))
 }
 
 impl<T: DeserializeOwned + 'static> ReadFormat for Csv<T> {
@@ -145,14 +163,14 @@ impl<T: DeserializeOwned + 'static> ReadFormat for Csv<T> {
     }
 
     fn parse<'a>(&self, row: &'a [u8], state: &'a mut State<T>) -> Result<&'a T> {
-        self.split(row, state);
+        self.split(row, state)?;
         let State { header, fields, row, .. } = state;
         if let Some(names) = header.as_ref().filter(|names| names.len() != fields.len()) {
             let cause = format!("the row has {} fields, and the header {}", fields.len(), names.len());
             return Err(bad_record(if names.len() == 1 { format!("{cause} (see `Csv::delimiter`)") } else { cause }));
         }
         let parsed = fields.deserialize(header.as_ref().map(StringRecord::as_byte_record));
-        Ok(row.insert(parsed.map_err(|cause| refuse(cause, header.as_ref()))?))
+        Ok(row.insert(parsed.map_err(|cause| refuse(cause, header.as_ref(), fields))?))
     }
 
     fn is_blank(&self, row: &[u8]) -> bool {
@@ -164,7 +182,7 @@ impl<T: DeserializeOwned + 'static> ReadFormat for Csv<T> {
     }
 
     fn parse_header(&self, row: &[u8], state: &mut State<T>) -> Result<()> {
-        self.split(row, state);
+        self.split(row, state)?;
         state.header.insert(as_text(state.fields.clone())?).trim();
         // A column that is looked for in vain would give `None` in every row.
         let (names, wanted) = (state.header.iter().flatten(), serde_aux::serde_introspection::serde_introspect::<T>());
@@ -181,7 +199,7 @@ impl<T: Serialize + DeserializeOwned + 'static> WriteFormat<T> for Csv<T> {
         let (start, mut state) = (bytes.len(), None);
         self.write_row(row, bytes)?;
         if self.is_for_spreadsheets {
-            self.split(&bytes.split_off(start), state.insert(State::default()));
+            self.split(&bytes.split_off(start), state.insert(State::default()))?;
         }
         let defuse = |field: &[u8]| match String::from_utf8_lossy(field) {
             text if text.starts_with(['=', '+', '-', '@', '\t', '\r']) && text.parse::<f64>().is_err() => {

@@ -83,7 +83,7 @@ impl ReadFormat for Text {
     #[inline]
     fn parse<'a>(&self, line: &'a [u8], (): &'a mut ()) -> Result<&'a str> {
         let not_text = |_| bad_record("it is not UTF-8; convert the file with `iconv`, or read it as `ByteText`");
-        simdutf8::basic::from_utf8(without_ending(line)).map_err(not_text)
+        crate::record::as_text(without_ending(line)).map_err(not_text)
     }
 }
 

@@ -39,7 +39,10 @@ enum Codec {
 
 impl Codec {
     fn of(name: &str) -> Option<Self> {
-        [(".gz", Self::Gzip), (".zst", Self::Zstd)].into_iter().find(|it| name.ends_with(it.0)).map(|it| it.1)
+        [(".gz", Self::Gzip), (".zst", Self::Zstd)]
+            .into_iter()
+            .find(|it| name.to_ascii_lowercase().ends_with(it.0))
+            .map(|it| it.1)
     }
 
     fn decode(codec: Option<Self>, source: Box<dyn Read + Send>) -> Result<Box<dyn Read + Send>> {
@@ -222,11 +225,13 @@ impl Inputs {
     /// Puts a record's place in front of the error that it has caused.
     pub fn blame(&self, file: usize, offset: u64, cutting: Cutting, error: Error) -> Error {
         let count_lines = || {
-            let (mut before, mut piece, mut lines) = (self.open(file, 0..offset).ok()?.take(offset), vec![0; MIB], 1);
+            let (mut before, mut piece, mut lines) =
+                (self.open(file, 0..offset).ok()?.take(offset), vec![0; MIB], [1, 1]);
             while let read @ 1.. = before.read(&mut piece).ok()? {
-                lines += memchr::memchr_iter(b'\n', &piece[..read]).count();
+                lines = [0, 1].map(|it| lines[it] + memchr::memchr_iter(b"\n\r"[it], &piece[..read]).count());
             }
-            Some(lines)
+            // Rows of CSV may end with a lone carriage return.
+            Some(if matches!(cutting.boundaries, Boundaries::Csv(_)) { lines[0].max(lines[1]) } else { lines[0] })
         };
         let has_lines = cutting.boundaries.terminator() == Some(b'\n') && offset <= COUNTED_BYTES_MAX;
         let place = match has_lines.then(count_lines).flatten() {

@@ -73,23 +73,33 @@ const KEEP: [u128; SHORT_KEY_BYTES_MAX + 1] = {
     masks
 };
 
-/// Loads that overlap cover any length with one branch, where a copy would take several that cannot be predicted.
+/// `text` has at least `length` bytes.
 #[inline]
 fn short_key(text: &[u8], length: usize) -> ShortKey {
-    let bytes = match (text.first_chunk(), length) {
-        (Some(padded), _) => u128::from_le_bytes(*padded) & KEEP[length],
-        (None, 0) => 0,
-        (None, 1..4) => {
-            [0, length / 2, length - 1].iter().fold(0, |all, &at| all | u32::from(text[at]) << (8 * at)).into()
+    let [low, high] = match text.first_chunk() {
+        Some(padded) => {
+            let bytes = u128::from_le_bytes(*padded) & KEEP[length];
+            [bytes as u64, (bytes >> 64) as u64]
         }
-        (None, _) => {
-            let load = |at: usize| {
-                u128::from(u32::from_le_bytes([text[at], text[at + 1], text[at + 2], text[at + 3]])) << (8 * at)
-            };
-            load(0) | load(4.min(length - 4)) | load(8.min(length - 4)) | load(length - 4)
-        }
+        None if length == 0 => [0, 0],
+        None => load_short(&text[..length]),
     };
-    [bytes as u64, (bytes >> 64) as u64 | (length as u64) << 56]
+    [low, high | (length as u64) << 56]
+}
+
+/// Loads that overlap, from the key or else from zeros, cover any length. A branch on it could not be predicted.
+#[inline]
+fn load_short(key: &[u8]) -> [u64; 2] {
+    let or_zeros = |least: usize| std::hint::select_unpredictable(key.len() >= least, key, &[0; 9][..least]);
+    let (four, nine) = (or_zeros(4), or_zeros(9));
+    let byte = |at: usize| u64::from(key[at]) << (8 * at);
+    let quarter = |at: usize| u64::from(four[at..].first_chunk().map_or(0, |it| u32::from_le_bytes(*it))) << (8 * at);
+    let low = byte(0)
+        | byte((key.len() - 1).min(1))
+        | byte((key.len() - 1).min(2))
+        | quarter(0)
+        | quarter(4.min(four.len() - 4));
+    [low, nine.last_chunk().map_or(0, |it| u64::from_le_bytes(*it)) >> (8 * (16 - nine.len()))]
 }
 
 impl<V: Record + Clone, F: Fn(&mut V, &V)> Combiner<V, F> {

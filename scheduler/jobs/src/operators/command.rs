@@ -3,14 +3,14 @@
 use crate::{Input, Task, Writer};
 use rustix::process::{Pid, WaitId, WaitIdOptions, waitid};
 use shardmill_base::limits::KIB;
-use shardmill_base::{Context, ErrorKind, Result, Tail, processes::kill_family};
+use shardmill_base::{Context, ErrorKind, Result, Tail, processes::kill_group};
 use std::io::{self, BufRead, BufReader, BufWriter, Read, Write};
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::process::{ChildStderr, ChildStdin, ChildStdout, Command, Stdio};
 
 const BUFFER_BYTES: usize = 64 * KIB;
 /// As in Hadoop Streaming: `reporter:counter:GROUP,NAME,AMOUNT`, or `reporter:status:TEXT` as a sign of life.
-const REPORT: &str = "reporter:";
+const REPORTS: [&str; 2] = ["reporter:counter:", "reporter:status:"];
 const SIGKILL: i32 = 9;
 
 /// A command that stops reading is judged by its exit status alone.
@@ -42,10 +42,10 @@ fn collect(task: &Task, pipe: ChildStdout, output: &mut Writer<[u8]>) -> Result<
 fn listen(task: &Task, pipe: ChildStderr) -> Result<Tail> {
     let (mut pipe, mut line, mut tail) = (BufReader::new(pipe), Vec::new(), Tail::new(4 * KIB));
     while (&mut pipe).take(BUFFER_BYTES as u64).read_until(b'\n', &mut line)? > 0 {
-        if let Some(report) = String::from_utf8_lossy(&line).trim_end().strip_prefix(REPORT) {
-            let counted = report.strip_prefix("counter:").and_then(|counter| counter.rsplit_once(','));
-            let counted =
-                counted.and_then(|(name, amount)| Some((name.replace(',', "."), amount.trim().parse().ok()?)));
+        let text = String::from_utf8_lossy(&line);
+        let counted = text.strip_prefix(REPORTS[0]).and_then(|counter| counter.rsplit_once(','));
+        let counted = counted.and_then(|(name, amount)| Some((name.replace(',', "."), amount.trim().parse().ok()?)));
+        if counted.is_some() || text.starts_with(REPORTS[1]) {
             task.keep_alive().and(counted.map_or(Ok(()), |(name, amount)| task.count(&name, amount)))?;
         } else {
             tail.push(&line);
@@ -63,7 +63,12 @@ pub fn pipe<T: AsRef<[u8]> + ?Sized>(
     output: &mut Writer<[u8]>,
 ) -> Result<()> {
     let mut command = Command::new("sh");
-    command.args(["-c", "--", line]).stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped());
+    command
+        .process_group(0)
+        .args(["-c", "--", line])
+        .stdin(Stdio::piped())
+        .stdout(Stdio::piped())
+        .stderr(Stdio::piped());
     command.env("SHARDMILL_TASK", task.index().to_string()).env("SHARDMILL_ATTEMPT", task.attempt().to_string());
     task.side_directory().map(|directory| command.current_dir(directory));
     let mut child = command.spawn().context(|| "cannot start sh")?;
@@ -71,7 +76,7 @@ pub fn pipe<T: AsRef<[u8]> + ?Sized>(
     let ((stdin, stdout), stderr) = pipes.expect("they were piped");
     task.vitals.adopt(id);
     // Whichever side fails must free the others.
-    let stop = |_: &_| kill_family(id);
+    let stop = |_: &_| kill_group(id);
     let (fed, collected, tail) = std::thread::scope(|scope| {
         let feeder = scope.spawn(|| feed(task, input, stdin).inspect_err(stop));
         let listener = scope.spawn(|| listen(task, stderr).inspect_err(stop));
@@ -83,7 +88,11 @@ pub fn pipe<T: AsRef<[u8]> + ?Sized>(
     let exited = WaitIdOptions::EXITED | WaitIdOptions::NOWAIT;
     let _ = rustix::io::retry_on_intr(|| waitid(WaitId::Pid(Pid::from_child(&child)), exited));
     task.vitals.disown(id);
-    let (status, tail) = (child.wait()?, collected.and(fed).and(tail)?);
+    kill_group(id);
+    let status = child.wait()?;
+    // A task host inherits what the command left behind.
+    while waitid(WaitId::Pgid(Some(Pid::from_child(&child))), WaitIdOptions::EXITED).is_ok() {}
+    let tail = collected.and(fed).and(tail)?;
     task.keep_alive()?;
     if status.success() {
         return Ok(());

@@ -2,6 +2,8 @@
 
 use super::{common_length, prefix_of};
 
+const NESTING_MAX: usize = 3;
+
 /// Keeps keys at even distances in the bytes that go by, however many those turn out to be.
 pub(crate) struct Sampler {
     pub keys: Vec<Box<[u8]>>,
@@ -41,17 +43,30 @@ pub struct Ranges {
     prefixes: Vec<u64>,
     /// For each splitter, the index just past the last with the same prefix.
     ties_end: Vec<u32>,
+    /// At the first of several with the same prefix: the ranges among those, for keys without `shared`.
+    nested: Vec<Option<Box<Ranges>>>,
 }
 
 impl Ranges {
     /// The same `sample`, in any order, gives the same ranges.
     pub(crate) fn new(sample: Vec<&[u8]>, partitions: u32) -> Self {
-        let splitters = choose_splitters(sample, partitions as usize);
+        Self::among(choose_splitters(sample, partitions as usize), NESTING_MAX)
+    }
+
+    fn among(splitters: Vec<Vec<u8>>, nesting: usize) -> Self {
         let shared =
             splitters.first().zip(splitters.last()).map_or(Vec::new(), |(a, z)| a[..common_length(a, z)].into());
         let prefixes: Vec<_> = splitters.iter().map(|splitter| prefix_of(&splitter[shared.len()..])).collect();
-        let ties_end = prefixes.iter().map(|prefix| prefixes.partition_point(|other| other <= prefix) as u32).collect();
-        Self { splitters, shared, prefixes, ties_end }
+        let ties_end: Vec<_> =
+            prefixes.iter().map(|prefix| prefixes.partition_point(|other| other <= prefix) as u32).collect();
+        let nest = |(first, &end): (usize, &u32)| {
+            let is_due =
+                nesting > 0 && end as usize > first + 1 && (first == 0 || prefixes[first - 1] != prefixes[first]);
+            let tied = splitters[first..end as usize].iter().map(|splitter| splitter[shared.len()..].to_vec());
+            is_due.then(|| Box::new(Self::among(tied.collect(), nesting - 1)))
+        };
+        let nested = ties_end.iter().enumerate().map(nest).collect();
+        Self { splitters, shared, prefixes, ties_end, nested }
     }
 
     /// The number of splitters that are at most `key`.
@@ -64,6 +79,8 @@ impl Ranges {
         let below = self.prefixes.partition_point(|&other| other < prefix);
         if self.prefixes.get(below) != Some(&prefix) {
             return below as u32;
+        } else if let Some(nested) = &self.nested[below] {
+            return below as u32 + nested.partition(&key[self.shared.len()..]);
         }
         (below + self.splitters[below..self.ties_end[below] as usize].partition_point(|splitter| &splitter[..] <= key))
             as u32
