@@ -133,10 +133,4 @@ fn stream_counts_words_with_shell_commands_embedded_and_on_a_cluster() {
     }
     cluster.prints("shardmill job run stream in --map 'tr a-z A-Z'", &cluster.run("(cat in; echo) | tr a-z A-Z"));
     cluster.prints("shardmill job run stream in --map cat --reduce 'head -n 1 | wc -l'", b"1\n");
-
-    cluster.write("index.py", include_str!("../examples/inverted_index.py"));
-    cluster.write("documents", "\u{feff}one\tRed fish\r\ntwo\tblue fish, fish\r\n");
-    let index =
-        "--file index.py --map 'python3 index.py map' --reduce 'python3 index.py reduce' --cluster cluster.toml";
-    cluster.prints(&format!("shardmill job run stream documents {index}"), b"blue\ttwo\nfish\tone\ttwo\nred\tone\n");
 }

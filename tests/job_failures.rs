@@ -142,7 +142,7 @@ fn failed_and_slow_tasks_run_again_elsewhere_and_busy_slots_lose_nothing() {
 #[test]
 fn a_task_that_dies_hangs_or_outgrows_its_memory_gives_the_real_cause() {
     let cluster = Cluster::start(2, Cluster::SMALL_NODE);
-    let hog = r#"(python3 -c "import time; x = b\"x\" * 400_000_000; time.sleep(20)" &) | cat"#;
+    let hog = "( (head -c 400000000 /dev/zero; sleep 20) | tail &) | cat";
     let stream = |then: &str| format!("stream in --map 'cat; echo last words >&2; {then}'");
     let jobs = [
         (stream("exit 3"), "exit status: 3"),
@@ -188,4 +188,25 @@ fn a_short_job_gets_a_share_of_the_slots_unless_they_go_in_order() {
         cluster.run("shardmill job run grep 1 mill:/in");
         assert_eq!(cluster.job(&long)["stages"][1]["tasks_done"].as_u64() < Some(19), overtakes);
     }
+}
+
+#[test]
+fn a_key_reaches_only_its_own_jobs_and_they_end_with_it() {
+    let cluster = Cluster::start(1, Cluster::SMALL_NODE);
+    cluster.run("seq 3 | shardmill fs put - /in");
+    for key in ["ours", "theirs"] {
+        cluster.run(&format!("shardmill key create {key} --allow read,write,submit --out {key}.toml"));
+    }
+    let id = cluster.submit("stream mill:/in --map 'echo begun >&2; sleep 600' -o mill:/out --cluster ours.toml");
+    eventually("it has begun", || {
+        cluster.text(&format!("shardmill job logs {id} --cluster ours.toml")).contains("begun")
+    });
+    assert_eq!(cluster.text("shardmill job list --cluster theirs.toml --json"), "[]\n");
+    for command in ["status", "logs", "cancel"] {
+        cluster.fails(&format!("shardmill job {command} {id} --cluster theirs.toml"), 1, "admin");
+    }
+    cluster.run("shardmill key revoke ours");
+    assert!(cluster.complaint(&format!("shardmill job wait {id}"), 1).contains("its key was revoked"));
+    cluster.run("shardmill fs rm --skip-trash /in");
+    cluster.wait_until_empty();
 }

@@ -2,6 +2,7 @@
 
 use crate::{ErrorKind, Result};
 use bytes::Bytes;
+use std::ops::Range;
 use zerocopy::little_endian::U32;
 use zerocopy::{FromBytes, Immutable, IntoBytes, KnownLayout, Unaligned};
 
@@ -23,6 +24,7 @@ pub struct Header {
 
 pub const HEADER_BYTES: usize = size_of::<Header>();
 
+#[inline]
 fn checksum(batch: &[u8]) -> u32 {
     crc32fast::hash(&batch[size_of::<U32>()..])
 }
@@ -41,11 +43,13 @@ impl Header {
     }
 
     /// The records, uncompressed.
+    #[inline]
     pub fn record_bytes(&self) -> u64 {
         u64::from(self.length.get()) + u64::from(self.saved_bytes.get())
     }
 
     /// Batches are passed over on their headers alone, so a total must show damage to those fields too.
+    #[inline]
     fn fingerprint(&self) -> u64 {
         let mix =
             |sum: u64, field: U32| (sum ^ u64::from(field.get())).wrapping_mul(0x9e37_79b9_7f4a_7c15).rotate_left(29);
@@ -53,6 +57,7 @@ impl Header {
     }
 
     /// Writes the header, with its checksum, in front of the records in `batch`.
+    #[inline]
     pub fn stamp(&mut self, batch: &mut [u8]) {
         batch[..HEADER_BYTES].copy_from_slice(self.as_bytes());
         self.crc = checksum(batch).into();
@@ -72,7 +77,26 @@ pub fn headers(bytes: &[u8]) -> impl Iterator<Item = Header> {
     bodies(bytes).map(|(header, _)| header)
 }
 
+/// The whole batches that start `range` and fit in `room`, and at least one. `None` if the first runs past the range.
+pub async fn read_whole<F>(range: Range<u64>, room: u64, read: impl Fn(Range<u64>) -> F) -> Result<Option<Bytes>>
+where
+    F: Future<Output = Result<Bytes>>,
+{
+    let mut wanted = room.max(HEADER_BYTES as u64);
+    loop {
+        let mut bytes = read(range.start..range.end.min(range.start.saturating_add(wanted))).await?;
+        if let length @ 1.. = headers(&bytes).map(|header| header.batch_bytes()).sum() {
+            return Ok(Some(bytes.split_to(length)));
+        }
+        match Header::peek(&bytes).map(|header| header.batch_bytes() as u64) {
+            Some(first) if first > wanted && first <= range.end - range.start => wanted = first,
+            _ => return Ok(None),
+        }
+    }
+}
+
 /// The header of the batch that `bytes` start with, if that is whole and sound.
+#[inline]
 pub fn check(bytes: &[u8]) -> Result<Header> {
     Header::peek(bytes)
         .filter(|header| bytes.get(..header.batch_bytes()).is_some_and(|batch| checksum(batch) == header.crc.get()))
@@ -80,6 +104,7 @@ pub fn check(bytes: &[u8]) -> Result<Header> {
 }
 
 /// Takes the first batch off `bytes`, and checks it.
+#[inline]
 pub fn take(bytes: &mut Bytes) -> Result<(Header, Bytes)> {
     let header = check(bytes)?;
     Ok((header, bytes.split_to(header.batch_bytes())))
@@ -94,6 +119,7 @@ pub struct Totals {
 }
 
 impl Totals {
+    #[inline]
     pub fn add(&mut self, batch: &Header) {
         self.records += u64::from(batch.records.get());
         self.bytes += batch.record_bytes();

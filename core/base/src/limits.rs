@@ -8,6 +8,7 @@ pub const GIB: usize = 1 << 30;
 
 /// Direct IO needs offsets, lengths and addresses that are multiples of this.
 pub const SECTOR_BYTES: usize = 4 * KIB;
+pub const CACHE_LINE_BYTES: usize = 64;
 pub const HUGE_PAGE_BYTES: usize = 2 * MIB;
 /// A full packet, header included.
 pub const PACKET_BYTES: usize = 64 * KIB;

@@ -5,7 +5,7 @@ use crate::framing::PairFraming;
 use crate::graph::Source;
 use crate::input::{Chunk, ChunkOptions, Chunker, Cutting, FileRange};
 use crate::operators::{Comparator, Sorted, Sorter};
-use crate::shuffles::Sequence;
+use crate::partition::Sequence;
 use crate::stage::Port;
 use crate::{Channel, Record, Task};
 use shardmill_base::limits::KIB;

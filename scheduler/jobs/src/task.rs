@@ -4,7 +4,7 @@ use crate::graph::Stage;
 use crate::host::Host;
 use crate::output::Output;
 use crate::plan::Step;
-use crate::shuffles::Scatter;
+use crate::scatter::Scatter;
 use shardmill_base::limits::{KIB, MIB, NAME_BYTES_MAX, RECORD_BYTES_MAX};
 use shardmill_base::{Error, ErrorKind, Result, processes::kill_group};
 use shardmill_rpc::wire;

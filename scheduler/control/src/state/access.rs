@@ -58,7 +58,6 @@ impl State {
     /// A task may read its job's inputs, and write under its job's lease.
     fn authorize_task(&self, job: Token, request: &Request) -> Result<()> {
         self.leases.check(job)?;
-        self.jobs.submitter(job).map(|submitter| self.keys.get(submitter)).transpose()?;
         match request {
             Request::LocateBlock(_) | Request::CheckChain(_) | Request::GetStatus(_) => Ok(()),
             Request::AllocateBlock(allocate) if allocate.owner == job.0 && allocate.check.is_none() => Ok(()),

@@ -179,14 +179,25 @@ impl State {
             Request::FinishJob(finish) => self.finish(*finish, now, effects).map(Into::into),
             Request::CancelJob(cancel) => {
                 let id = Token(cancel.job);
-                if let Some(job) = self.jobs.jobs.get_mut(&id).filter(|job| job.is_running()) {
-                    job.end(Err(ErrorKind::Cancelled.because(format!("job {id} was cancelled"))), now);
-                    self.end_lease(id, now, effects);
-                }
+                self.cancel(id, "", now, effects);
                 self.jobs.record(id).map(Into::into)
             }
             other => Err(wire::unsupported(&other)),
         }
+    }
+
+    fn cancel(&mut self, id: Token, cause: &str, now: u64, effects: &mut Effects) {
+        if let Some(job) = self.jobs.jobs.get_mut(&id).filter(|job| job.is_running()) {
+            job.end(Err(ErrorKind::Cancelled.because(format!("job {id} was cancelled{cause}"))), now);
+            self.end_lease(id, now, effects);
+        }
+    }
+
+    /// A detached job has no session that would expire.
+    pub(super) fn cancel_jobs_of_revoked_keys(&mut self, now: u64, effects: &mut Effects) {
+        let is_revoked = |job: &Job| job.submitter.as_ref().is_some_and(|key| self.keys.get(key).is_err());
+        let ids: Vec<_> = self.jobs.jobs.iter().filter(|(_, job)| is_revoked(job)).map(|(&id, _)| id).collect();
+        ids.into_iter().for_each(|id| self.cancel(id, ", because its key was revoked", now, effects));
     }
 
     fn submit(&mut self, mut submit: wire::SubmitJob, fences: Vec<Token>, now: u64) -> Result<()> {
@@ -250,7 +261,6 @@ impl State {
         let (_, plan, fences) = self.jobs.running(id)?;
         let outcome = finish.failure.take().map_or(Ok(()), |failure| Err((*failure).into())).and_then(|()| {
             self.check_fences(&fences)?;
-            self.jobs.submitter(id).map(|submitter| self.keys.get(submitter)).transpose()?;
             plan.destination.iter().try_for_each(|destination| self.publish(id, destination, &finish.output, now))
         });
         let bytes = finish.output.iter().map(wire::Part::length).sum();

@@ -143,7 +143,11 @@ impl State {
                 return Ok(wire::Values { values: self.values.change(change.changes, &mut self.leases)? }.into());
             }
             Request::CreateKey(create) => return self.keys.create(*create.key, now).map(Into::into),
-            Request::RevokeKey(revoke) => self.keys.revoke(&revoke.name).map(|()| effects.key_revoked = true)?,
+            Request::RevokeKey(revoke) => {
+                self.keys.revoke(&revoke.name)?;
+                effects.key_revoked = true;
+                self.cancel_jobs_of_revoked_keys(now, effects);
+            }
             Request::AcquireLease(acquire) => {
                 return Ok(wire::Lease { token: self.acquire(&acquire, principal.as_deref())?.0 }.into());
             }

@@ -3,7 +3,7 @@
 use super::Flow;
 use crate::framing::{Framing, PairFraming};
 use crate::reader::Cursor;
-use crate::shuffles::Stash;
+use crate::stash::Stash;
 use crate::{Partition, Partitioner, Readable, Record, Task, Writer};
 use bytes::Bytes;
 use shardmill_base::{ErrorKind, Result};

@@ -2,7 +2,8 @@
 
 use super::key_order::{BYTES_PER_RECORD, KeyOrder};
 use crate::framing::{Framing, PairFraming};
-use crate::shuffles::{Sequence, Stash};
+use crate::partition::Sequence;
+use crate::stash::Stash;
 use crate::{Partition, Task};
 use bytes::Bytes;
 use shardmill_base::Result;

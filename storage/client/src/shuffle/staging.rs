@@ -2,12 +2,11 @@
 
 use super::Route;
 use shardmill_base::batch::HEADER_BYTES;
-use shardmill_base::limits::KIB;
+use shardmill_base::limits::{CACHE_LINE_BYTES, KIB};
 use shardmill_base::{Buffer, prefetch};
 
 /// Smaller slots fill too unevenly, and are slow to send one by one.
 const SLOT_BYTES_MIN: usize = 4 * KIB;
-const CACHE_LINE_BYTES: usize = 64;
 
 /// With few partitions each has a slot, which is sent from where it lies. With many, or skewed ones, records are queued
 /// as they come, and grouped by one more copy.

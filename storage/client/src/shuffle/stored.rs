@@ -124,15 +124,8 @@ pub async fn fetch(Order { shuffle, source, partitions, maps, bytes }: Order, ou
 impl Stored<'_> {
     /// The whole batches that start `range` and fit the buffer, and at least one.
     async fn batches(&self, range: Range<u64>) -> Result<Bytes> {
-        let mut wanted = self.bytes.max(HEADER_BYTES as u64);
-        loop {
-            let mut read = Bytes::from(self.data.read_range(range.start..range.end.min(range.start + wanted)).await?);
-            if let length @ 1.. = batch::headers(&read).map(|header| header.batch_bytes()).sum() {
-                return Ok(read.split_to(length));
-            }
-            let first = Header::peek(&read).map(|header| header.batch_bytes() as u64);
-            wanted = first.filter(|&first| first > wanted && first <= range.end - range.start).ok_or_else(damaged)?;
-        }
+        let read = |range| async { self.data.read_range(range).await.map(Bytes::from) };
+        batch::read_whole(range, self.bytes, read).await?.ok_or_else(damaged)
     }
 
     async fn send_partitions(&self, mut rows: &[Row]) -> Result<()> {

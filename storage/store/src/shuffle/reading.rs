@@ -7,12 +7,13 @@ use super::spill::Stretch;
 use bytes::Bytes;
 use futures::future::try_join_all;
 use shardmill_base::batch::{Header, Totals};
-use shardmill_base::limits::KIB;
-use shardmill_base::{Buffer, Result};
+use shardmill_base::limits::{CACHE_LINE_BYTES, KIB};
+use shardmill_base::{Buffer, Result, prefetch};
 use shardmill_rpc::wire::{self, Cursor};
 use std::ops::Range;
 
 const PARTITIONS_PER_REPLY: usize = 8192;
+const LOOKAHEAD: usize = 4;
 const LAYERS_AT_ONCE: usize = 32;
 /// Shorter batches are cheaper to copy than to send from where they lie.
 const LENT_BYTES_MIN: usize = 2 * KIB;
@@ -104,7 +105,15 @@ impl Reading<'_> {
         }
         let mut payload = Buffer::new(bytes);
         let mut rest = &mut payload[..];
-        for (runs, entry) in batches {
+        for (index, &(runs, entry)) in batches.iter().enumerate() {
+            // Each is in another push, and too short for the processor to see it coming.
+            if let Some(&(runs, soon)) = batches.get(index + LOOKAHEAD) {
+                runs.batch(soon)
+                    .iter()
+                    .step_by(CACHE_LINE_BYTES)
+                    .take(LENT_BYTES_MIN / CACHE_LINE_BYTES)
+                    .for_each(prefetch);
+            }
             rest.split_off_mut(..entry.length as usize).expect("it was measured").copy_from_slice(runs.batch(entry));
         }
         vec![payload.freeze()]

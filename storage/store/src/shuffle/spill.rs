@@ -157,16 +157,10 @@ impl Spill {
 
     /// The whole batches that start `bytes` and fit in `room`, and at least one.
     pub async fn load(&self, bytes: Range<u64>, room: u64) -> Result<Runs> {
-        let (mut wanted, mut runs) = (room.max(HEADER_BYTES as u64), Runs::default());
-        loop {
-            let read = self.read(bytes.start..bytes.end.min(bytes.start.saturating_add(wanted))).await?;
-            runs.add(read.clone(), batch::headers(&read));
-            if runs.bytes() > 0 {
-                return Ok(runs);
-            }
-            let first = Header::peek(&read).map(|header| header.batch_bytes() as u64);
-            wanted = first.filter(|&first| first <= bytes.end - bytes.start).ok_or_else(damaged)?;
-        }
+        let read = batch::read_whole(bytes, room, |range| self.read(range)).await?.ok_or_else(damaged)?;
+        let mut runs = Runs::default();
+        runs.add(read.clone(), batch::headers(&read));
+        Ok(runs)
     }
 }
 

@@ -7,6 +7,7 @@ use rustix::io::{Errno, FdFlags, fcntl_setfd};
 use rustix::process::{self, Pid, Signal, WaitOptions};
 use rustix::stdio::stdin;
 use rustix::termios::{tcgetpgrp, tcsetpgrp};
+use shardmill_base::processes::children;
 use shardmill_session::boot_clock;
 use std::io::{self, Read, Write};
 use std::os::fd::FromRawFd;
@@ -112,9 +113,7 @@ fn kill_descendants(group: Pid) -> ! {
     let _ = process::kill_process_group(group, Signal::KILL);
     let _ = process::kill_process(group, Signal::KILL);
     loop {
-        let children =
-            fs::read_to_string(format!("/proc/self/task/{}/children", std::process::id())).unwrap_or_default();
-        let children = children.split_whitespace().filter_map(|pid| Pid::from_raw(pid.parse().ok()?));
+        let children = children(std::process::id()).into_iter().filter_map(|pid| Pid::from_raw(pid as i32));
         children.for_each(|child| _ = process::kill_process(child, Signal::KILL));
         std::thread::sleep(KILL_INTERVAL);
     }

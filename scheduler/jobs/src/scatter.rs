@@ -1,22 +1,16 @@
-//! A task's channels as batches of bytes, and the stash where it sets records aside.
+//! The writing end of a channel, as bytes.
 
 use crate::framing::{Framing, PairFraming};
 use crate::graph::Routing;
 use crate::operators::{Ranges, Sampler};
 use crate::output::Exclusive;
-use crate::{Batch, Channel, Task};
-use bytes::Bytes;
-use shardmill_base::limits::MIB;
-use shardmill_base::{ErrorKind, Result, Token};
-use shardmill_client::shuffle::{
-    Compression, ReaderOptions, Route, Shuffle, ShuffleReader, ShuffleWriter, WriterOptions,
-};
+use crate::{Channel, Task};
+use shardmill_base::{ErrorKind, Result};
+use shardmill_client::shuffle::{Compression, Route, Shuffle, ShuffleWriter, WriterOptions};
 use shardmill_rpc::wire;
-use std::{marker::PhantomData, ops::Range, sync::Arc};
+use std::sync::Arc;
 use tokio::runtime::Handle;
 
-/// A partition of the usual size arrives in one reply.
-const READ_BYTES_MAX: usize = 8 * MIB;
 /// Fewer bytes than this wait for more before they are pushed.
 const DIRECT_PUSH_BYTES_MIN: usize = 32 << 10;
 
@@ -39,39 +33,13 @@ enum Router {
     Sample(Sampler),
 }
 
-/// Some partitions' batches, one partition at a time. Each ends only once it has been checked against what was written.
-pub struct Partition<'t> {
-    task: &'t Task,
-    /// A stash is none.
-    channel: Option<u32>,
-    reader: ShuffleReader,
-    /// Starts with the current one.
-    left: Range<u32>,
-    has_ended: bool,
-}
-
-/// Records that a task has set aside on its own node, which moves them to disk when its memory is short.
-pub(crate) struct Stash<'t> {
-    task: &'t Task,
-    shuffle: Shuffle,
-    scatter: Option<Scatter>,
-}
-
-/// One partition's records, in the order that they come.
-pub(crate) struct Sequence<'t, F> {
-    pub partition: Partition<'t>,
-    batch: Bytes,
-    record: Range<usize>,
-    framing: PhantomData<F>,
-}
-
 impl Task {
-    fn shuffle(&self, channel: u32) -> Option<Shuffle> {
+    pub(crate) fn shuffle(&self, channel: u32) -> Option<Shuffle> {
         let layout = self.description.shuffles.iter().find(|layout| layout.name.number == u64::from(channel))?;
         Some(self.host.open(layout))
     }
 
-    fn scatter_to(&self, shuffle: Option<Shuffle>, id: wire::MapAttempt, buffer_bytes: usize) -> Scatter {
+    pub(crate) fn scatter_to(&self, shuffle: Option<Shuffle>, id: wire::MapAttempt, buffer_bytes: usize) -> Scatter {
         // Nodes share a machine, so copying is cheaper than compressing.
         let writer = shuffle.map(|it| it.writer(id, WriterOptions { buffer_bytes, compression: Compression::None }));
         let (partitions, routes_max) = (writer.as_ref().map_or(1, ShuffleWriter::partitions), self.chunk_bytes() / 16);
@@ -124,7 +92,8 @@ impl Task {
 
     fn ranges_of(&self, channel: u32) -> Result<Arc<Ranges>> {
         let (sample, partitions) = (self.host.graph.sample_of(channel), self.host.channels[channel as usize]);
-        if partitions == 1 {
+        // The run that takes the sample has no ranges yet.
+        if partitions == 1 || (self.is_sample() && self.scatters.contains_key(&channel)) {
             return Ok(Arc::new(Ranges::new(Vec::new(), 1)));
         }
         self.load_once(sample, |partition| {
@@ -132,50 +101,6 @@ impl Task {
             let keys = batches.iter().flat_map(|batch| PairFraming::split(&batch.records)).map(PairFraming::key);
             Ok(Ranges::new(keys.collect(), partitions))
         })
-    }
-
-    /// What `load` makes of a broadcast. The host's tasks share it.
-    pub(crate) fn load_once<T: Send + Sync + 'static>(
-        &self,
-        channel: u32,
-        load: impl FnOnce(&mut Partition) -> Result<T>,
-    ) -> Result<Arc<T>> {
-        let shuffle = self.shuffle(channel).ok_or_else(|| self.misuse("reads a broadcast that it was not given"))?;
-        self.host
-            .load_once(shuffle.layout().name, || load(&mut self.read(Some(channel), shuffle, 0..1, self.chunk_bytes())))
-    }
-
-    fn read(&self, channel: Option<u32>, shuffle: Shuffle, left: Range<u32>, read_bytes: usize) -> Partition<'_> {
-        let reader = shuffle.reader(left.clone(), ReaderOptions { buffer_bytes: 2 * read_bytes, maps: None });
-        Partition { task: self, channel, reader, left, has_ended: false }
-    }
-
-    /// The task's share of a channel that the stage reads, at its first partition.
-    pub fn partitions<K: ?Sized, V: ?Sized>(&self, channel: &Channel<K, V>) -> Result<Partition<'_>> {
-        let (stage, id) = (self.stage(), channel.id);
-        let shuffle = self.shuffle(id).filter(|_| stage.reads.contains(&id));
-        let shuffle = shuffle.ok_or_else(|| self.misuse("reads a channel that it was not given with `reads`"))?;
-        let is_broadcast = matches!(self.host.graph.channels[id as usize].routing, Routing::Broadcast);
-        let left = if is_broadcast { 0..1 } else { self.description.partitions.range() };
-        Ok(self.read(Some(id), shuffle, left, READ_BYTES_MAX.min(self.memory() / 8 / stage.reads.len())))
-    }
-
-    pub(crate) fn stash_batch_bytes(&self) -> usize {
-        self.chunk_bytes() / 4
-    }
-
-    pub(crate) fn stash(&self) -> Result<Stash<'_>> {
-        let wire::Node { id: node, address, shards, .. } = self.host.node.clone();
-        let (place, number) =
-            (wire::Place { node, address, shard: fastrand::u16(..shards) }, shardmill_rpc::Secret::random_number());
-        let shuffle = self.runtime().block_on(Shuffle::scratch(
-            self.host.client.control(),
-            Token(self.host.job),
-            number,
-            place,
-        ))?;
-        let scatter = Some(self.scatter_to(Some(shuffle.clone()), <_>::default(), 4 * self.stash_batch_bytes()));
-        Ok(Stash { task: self, shuffle, scatter })
     }
 }
 
@@ -216,7 +141,7 @@ impl Scatter {
     }
 
     #[inline]
-    fn write(&mut self, partition: u32, length: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
+    pub(crate) fn write(&mut self, partition: u32, length: usize, fill: impl FnOnce(&mut [u8])) -> Result<()> {
         let Some(writer) = &mut self.writer else { return Ok(()) };
         self.written.records_written += 1;
         self.written.bytes_written += length as u64;
@@ -267,7 +192,7 @@ impl Scatter {
         Ok(count)
     }
 
-    fn commit(self) -> Result<wire::TaskUsage> {
+    pub(crate) fn commit(self) -> Result<wire::TaskUsage> {
         self.writer.map_or(Ok(()), |writer| self.runtime.block_on(writer.commit())).map(|()| self.written)
     }
 }
@@ -275,95 +200,4 @@ impl Scatter {
 #[cold]
 fn write_waiting(writer: &mut ShuffleWriter, runtime: &Handle, partition: u32, record: &[u8]) -> Result<()> {
     runtime.block_on(writer.write(partition, record))
-}
-
-impl Partition<'_> {
-    pub fn index(&self) -> u32 {
-        self.left.start
-    }
-
-    /// Checks what is left unread of this partition, and moves to the task's next one. False if there is none.
-    pub fn advance(&mut self) -> Result<bool> {
-        self.try_for_each(|batch| batch.map(drop))?;
-        self.has_ended = self.left.len() <= 1;
-        self.left.start += u32::from(!self.has_ended);
-        Ok(!self.has_ended)
-    }
-}
-
-impl Iterator for Partition<'_> {
-    type Item = Result<Batch>;
-
-    fn next(&mut self) -> Option<Result<Batch>> {
-        if let Err(cancelled) = self.task.keep_alive() {
-            return Some(Err(cancelled));
-        }
-        let batch = if self.has_ended {
-            None
-        } else {
-            self.task.runtime().block_on(self.reader.next_of_partition()).transpose()
-        };
-        self.has_ended = batch.is_none();
-        let result = &mut *self.task.result.lock().unwrap();
-        match (&batch, self.channel) {
-            (Some(Ok(batch)), Some(channel)) if self.task.stage().reads.contains(&channel) => {
-                result.usage.records_read += batch.count as u64;
-                result.usage.bytes_read += batch.records.len() as u64;
-            }
-            (Some(Err(error)), Some(channel)) if error.kind != ErrorKind::Denied => result.lost_channel = Some(channel),
-            _ => {}
-        }
-        batch
-    }
-}
-
-impl<'t> Stash<'t> {
-    /// A whole record, with its framing.
-    #[inline]
-    pub fn write(&mut self, record: &[u8]) -> Result<()> {
-        self.task.keep_alive()?;
-        self.scatter.as_mut().expect("it is open").write(0, record.len(), |place| place.copy_from_slice(record))
-    }
-
-    pub fn close(&mut self) -> Result<()> {
-        let spilled_bytes = self.scatter.take().expect("it is open").commit()?.bytes_written;
-        self.task.account(wire::TaskUsage { spilled_bytes, ..<_>::default() });
-        self.task.runtime().block_on(self.shuffle.finalize(&[<_>::default()])).map(drop)
-    }
-
-    /// The records of a closed stash, in the order that they were written.
-    pub fn read<F>(&self) -> Sequence<'t, F> {
-        Sequence::new(self.task.read(None, self.shuffle.clone(), 0..1, self.task.stash_batch_bytes()))
-    }
-}
-
-impl Drop for Stash<'_> {
-    fn drop(&mut self) {
-        // If this fails, it goes with the job.
-        let _ = self.task.runtime().block_on(self.shuffle.remove());
-    }
-}
-
-impl<'t, F> Sequence<'t, F> {
-    pub fn new(partition: Partition<'t>) -> Self {
-        Self { partition, batch: Bytes::new(), record: 0..0, framing: PhantomData }
-    }
-}
-
-impl<F: Framing> Sequence<'_, F> {
-    /// False at the end of the partition.
-    #[inline]
-    pub fn advance(&mut self) -> Result<bool> {
-        while self.record.end >= self.batch.len() {
-            let Some(next) = self.partition.next() else { return Ok(false) };
-            (self.batch, self.record) = (next?.records, 0..0);
-        }
-        self.record = self.record.end..self.record.end + F::length(&self.batch[self.record.end..]);
-        Ok(true)
-    }
-
-    #[inline]
-    pub fn record(&self) -> &[u8] {
-        &self.batch[self.record.clone()]
-    }
 }
