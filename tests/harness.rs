@@ -116,6 +116,7 @@ impl Workspace {
             .env("LC_ALL", "C")
             .env("TMPDIR", self.0.path())
             .env_remove("SHARDMILL_LOG")
+            .env_remove("RUST_BACKTRACE")
             .env_remove("SHARDMILL_FENCE")
             .stdin(Stdio::null());
         command.env("SHARDMILL_CLUSTER", self.path("cluster.toml")).env("SHARDMILL", BINARY);

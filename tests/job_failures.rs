@@ -85,13 +85,13 @@ fn a_paused_coordinator_is_replaced_and_stages_with_replicas_are_kept() {
 
 #[test]
 fn a_submitted_job_and_the_history_outlast_a_restart_of_everything() {
-    let mut cluster = Cluster::start(2, Cluster::SMALL_NODE);
+    let mut cluster = Cluster::start(3, Cluster::SMALL_NODE);
     let cancelled = cluster.scramble(1, "");
     cluster.run(&format!("shardmill job cancel {cancelled}"));
     assert!(cluster.complaint(&format!("shardmill job wait {cancelled}"), 1).contains("was cancelled"));
     cluster.fails("rm hold-1; shardmill fs stat /out", 3, "/out");
     let id = cluster.scramble(2, "--priority 20");
-    (0..2).for_each(|node| cluster.kill(node));
+    (0..3).for_each(|node| cluster.kill(node));
     cluster.fails(&format!("shardmill job wait {id}"), 5, "check that the cluster is running");
     cluster.start_stopped_nodes(Cluster::SMALL_NODE);
     cluster.unscramble(&id);
