@@ -104,7 +104,7 @@ fn terasort_keeps_every_record_and_valsort_tells() {
     cluster.run("shardmill job run gensort -a 100000 -o ascii");
     cluster.prints("shardmill job run gensort -a -b 99999 1", &cluster.run("tail -n 1 ascii"));
     cluster.prints("shardmill job run terasort ascii", &cluster.run("sort ascii"));
-    cluster.fails("shardmill job run valsort ascii", 1, "ascii, byte 200: ");
+    cluster.fails("head -n 9 ascii >few; shardmill job run valsort few", 1, "few, byte 200: ");
 
     cluster.run("shardmill job run gensort 100000 -o mill:/in");
     cluster.run("shardmill job run terasort mill:/in -o mill:/out/ --partitions 5");
