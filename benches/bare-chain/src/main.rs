@@ -3,6 +3,7 @@
 //! With no RPC, namespace or fault handling, this is the ceiling for `shardmill fs put`. The same chain runs on two
 //! runtimes, so that the choice between them rests on a measurement.
 
+mod allocator;
 mod chain;
 mod on_glommio;
 mod on_monoio;
@@ -19,7 +20,7 @@ const MIB: f64 = (1 << 20) as f64;
 const GIB: f64 = (1 << 30) as f64;
 
 #[global_allocator]
-static ALLOCATOR: shardmill_shard::Allocator = shardmill_shard::Allocator;
+static ALLOCATOR: allocator::Allocator = allocator::Allocator;
 
 /// Copies a file down a bare three-hop packet chain and prints its speed as JSON.
 #[derive(Parser)]

@@ -14,16 +14,14 @@
 //! # Ok::<(), std::io::Error>(())
 //! ```
 
-mod allocator;
 mod disk;
 mod liveness;
+mod ring;
 mod runtime;
 mod shard;
 mod simulated;
 mod system_disk;
-mod uring_file;
 
-pub use allocator::Allocator;
 pub use disk::{Disk, DiskFile, Io};
 pub use liveness::keep_lively;
 pub use runtime::{Local, Runtime, Socket, Tokio, spawn};

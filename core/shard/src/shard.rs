@@ -1,6 +1,6 @@
 //! Starts a shard: one thread with its own single-threaded runtime.
 
-use crate::uring_file::IO_MEMORY_BYTES;
+use crate::ring;
 use glommio::LocalExecutorBuilder;
 use rustix::thread::{CpuSet, sched_getaffinity, sched_setaffinity};
 use std::{cell::Cell, fmt, io, sync::mpsc, thread, time::Duration};
@@ -100,20 +100,22 @@ fn run(backend: Backend, core: Option<usize>, main: impl Future<Output = ()>) ->
         sched_setaffinity(None, &only)?;
     }
     match backend {
-        Backend::Uring => LocalExecutorBuilder::default().io_memory(IO_MEMORY_BYTES).make()?.run(async {
+        Backend::Uring => LocalExecutorBuilder::default().io_memory(0).make()?.run(async {
+            let _driver = ring::Driver::start()?;
             let _alarm = glommio::spawn_local(async {
                 loop {
                     glommio::timer::sleep(WAKE_INTERVAL).await;
                 }
             });
             main.await;
+            Ok(())
         }),
         Backend::Portable => {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build()?;
             tokio::task::LocalSet::new().block_on(&runtime, main);
+            Ok(())
         }
     }
-    Ok(())
 }
 
 /// The processor time that this process has used, in all its threads.

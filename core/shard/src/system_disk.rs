@@ -1,11 +1,11 @@
-//! A real directory, reached through ordinary system calls on a pool of threads.
+//! A real directory. Direct IO goes through the shard's io_uring if it has one, and all else to a pool of threads.
 
 use crate::disk::Io;
-use crate::uring_file::UringFile;
-use crate::{Backend, Disk, DiskFile};
+use crate::{Backend, Disk, DiskFile, ring};
 use blocking::unblock;
 use bytes::Bytes;
 use futures::FutureExt;
+use io_uring::{opcode, types};
 use rustix::fs::{FallocateFlags, OFlags, fallocate, fcntl_setfl};
 use rustix::io::Errno;
 use shardmill_base::buffer::{gather, total_length};
@@ -13,13 +13,15 @@ use shardmill_base::limits::{MIB, SECTOR_BYTES};
 use shardmill_base::{Budget, Buffer};
 use std::fs::{self, File};
 use std::io;
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::{ops::Range, path::PathBuf, rc::Rc, sync::Arc};
 
 /// A smaller disk keeps a twentieth of itself.
 const RESERVE_BYTES_MAX: u64 = 256 * MIB as u64;
+const IN_FLIGHT_BYTES: usize = 12 * MIB;
 
-/// A directory on the calling thread's shard. Direct IO goes through io_uring if the shard has it.
+/// A directory on the calling thread's shard.
 pub struct SystemDisk {
     directory: PathBuf,
     /// Bounds the aligned copies that direct IO makes.
@@ -28,7 +30,7 @@ pub struct SystemDisk {
 
 impl SystemDisk {
     pub fn new(directory: PathBuf) -> Self {
-        Self { directory, in_flight: Budget::new(crate::uring_file::IN_FLIGHT_BYTES) }
+        Self { directory, in_flight: Budget::new(IN_FLIGHT_BYTES) }
     }
 }
 
@@ -42,13 +44,10 @@ impl Disk for SystemDisk {
     fn open<'a>(&'a self, name: &'a str) -> Io<'a, Rc<dyn DiskFile>> {
         Box::pin(async move {
             let path = self.directory.join(name);
-            let opened = path.clone();
-            let file = unblock(|| File::options().read(true).write(true).create(true).truncate(false).open(opened));
-            let file = SystemFile { file: Arc::new(file.await?), in_flight: self.in_flight.clone() };
-            if bypass_cache(&file.file)? && Backend::current() == Backend::Uring {
-                return Ok(Rc::new(UringFile::open(&path, file).await?) as Rc<dyn DiskFile>);
-            }
-            Ok(Rc::new(file))
+            let file = unblock(|| File::options().read(true).write(true).create(true).truncate(false).open(path));
+            let file = Arc::new(file.await?);
+            let uses_ring = bypass_cache(&file)? && Backend::current() == Backend::Uring;
+            Ok(Rc::new(SystemFile { file, uses_ring, in_flight: self.in_flight.clone() }) as Rc<dyn DiskFile>)
         })
     }
 
@@ -95,12 +94,17 @@ fn change_space(file: &File, how: FallocateFlags, range: Range<u64>) -> io::Resu
     }
 }
 
-pub(crate) struct SystemFile {
+struct SystemFile {
     file: Arc<File>,
-    pub(crate) in_flight: Budget,
+    uses_ring: bool,
+    in_flight: Budget,
 }
 
 impl SystemFile {
+    fn descriptor(&self) -> types::Fd {
+        types::Fd(self.file.as_raw_fd())
+    }
+
     fn on_pool<T: Send + 'static>(&self, work: impl FnOnce(&File) -> io::Result<T> + Send + 'static) -> Io<'_, T> {
         let file = self.file.clone();
         unblock(move || work(&file)).boxed_local()
@@ -120,10 +124,18 @@ impl DiskFile for SystemFile {
 
     fn read(&self, offset: u64, length: usize) -> Io<'_, Buffer> {
         let mut buffer = Buffer::new(length.next_multiple_of(SECTOR_BYTES));
-        self.on_pool(move |file| {
-            file.read_exact_at(&mut buffer, offset)?;
+        Box::pin(async move {
+            let (count, mut buffer) = if self.uses_ring {
+                let read =
+                    opcode::Read::new(self.descriptor(), buffer.as_mut_ptr(), buffer.len() as u32).offset(offset);
+                // SAFETY: it holds the file and the buffer, whose pages do not move with it.
+                let (count, (buffer, _)) = unsafe { ring::perform(read.build(), (buffer, self.file.clone())) }.await?;
+                (count, buffer)
+            } else {
+                self.on_pool(move |file| file.read_exact_at(&mut buffer, offset).map(|()| (length, buffer))).await?
+            };
             buffer.truncate(length);
-            Ok(buffer)
+            if count < length { Err(io::ErrorKind::UnexpectedEof.into()) } else { Ok(buffer) }
         })
     }
 
@@ -136,12 +148,24 @@ impl DiskFile for SystemFile {
                 gather(&pieces, &mut copy);
                 copy.freeze()
             });
-            self.on_pool(move |file| file.write_all_at(&aligned, offset)).await
+            drop(pieces);
+            if !self.uses_ring {
+                return self.on_pool(move |file| file.write_all_at(&aligned, offset)).await;
+            }
+            let write = opcode::Write::new(self.descriptor(), aligned.as_ptr(), padded as u32).offset(offset);
+            // SAFETY: it holds the file and the bytes, which do not move with it.
+            let (count, _) = unsafe { ring::perform(write.build(), (aligned, self.file.clone())) }.await?;
+            if count < padded { Err(io::ErrorKind::StorageFull.into()) } else { Ok(()) }
         })
     }
 
     fn sync(&self) -> Io<'_, ()> {
-        self.on_pool(File::sync_data)
+        if !self.uses_ring {
+            return self.on_pool(File::sync_data);
+        }
+        let sync = opcode::Fsync::new(self.descriptor()).flags(types::FsyncFlags::DATASYNC);
+        // SAFETY: it holds the file.
+        unsafe { ring::perform(sync.build(), self.file.clone()) }.map(|synced| synced.map(drop)).boxed_local()
     }
 
     fn allocate(&self, range: Range<u64>) -> Io<'_, ()> {
@@ -157,6 +181,7 @@ impl DiskFile for SystemFile {
 mod tests {
     use super::*;
     use crate::Shard;
+    use futures::future::try_join_all;
 
     #[test]
     fn every_backend_reads_back_what_it_wrote() {
@@ -176,5 +201,22 @@ mod tests {
             shard.unwrap().join();
             assert_eq!(results.recv().unwrap(), b"ab".repeat(2000));
         }
+    }
+
+    #[test]
+    fn more_operations_than_the_ring_holds_all_end_and_abandoned_writes_keep_their_bytes() {
+        const SECTORS: u64 = 1000;
+        let sector = |number: u64| Bytes::from(number.to_le_bytes().repeat(SECTOR_BYTES / 8));
+        let offset = |number: u64| number * SECTOR_BYTES as u64;
+        let directory = tempfile::tempdir().unwrap();
+        let path = directory.path().to_owned();
+        let shard = Shard::start("test", Backend::detect(), None, move || async move {
+            let file = SystemDisk::new(path).open("file").await.unwrap();
+            try_join_all((0..SECTORS).map(|it| file.write(offset(it), vec![sector(it)]))).await.unwrap();
+            // A buffer that went back to the pool too soon would be filled again by the next of these.
+            (0..100).for_each(|it| drop(file.write(offset(it), vec![sector(it)]).now_or_never()));
+        });
+        shard.unwrap().join();
+        assert!(fs::read(directory.path().join("file")).unwrap() == Vec::from_iter((0..SECTORS).flat_map(sector)));
     }
 }

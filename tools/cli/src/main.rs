@@ -26,9 +26,6 @@ use clap::{CommandFactory, Parser, Subcommand};
 use shardmill_sdk::terminal::{Terminal, complain};
 use shardmill_sdk::{builtin, serve_if_task_host};
 
-#[global_allocator]
-static ALLOCATOR: shardmill_shard::Allocator = shardmill_shard::Allocator;
-
 /// A storage and shuffle engine: sort a file on a laptop, or run a cluster.
 #[derive(Parser)]
 #[command(name = "shardmill", version)]

@@ -8,12 +8,7 @@ use rustix::mm::{Advice, madvise};
 use shardmill_base::limits::{HUGE_PAGE_BYTES, SECTOR_BYTES};
 use std::alloc::{GlobalAlloc, Layout, System};
 
-/// The system's allocator, with huge pages for large sector-aligned blocks. A binary that runs shards should use it.
-///
-/// ```
-/// #[global_allocator]
-/// static ALLOCATOR: shardmill_shard::Allocator = shardmill_shard::Allocator;
-/// ```
+/// The system's allocator, with huge pages for large sector-aligned blocks.
 pub struct Allocator;
 
 /// The layout to use in place of `layout`, if it is one for huge pages.
