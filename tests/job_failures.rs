@@ -75,6 +75,21 @@ fn a_coordinator_may_die_in_any_phase() {
 }
 
 #[test]
+fn a_new_leader_keeps_the_coordinator() {
+    let mut cluster = Cluster::with_members(3, 3, Cluster::SMALL_NODE);
+    // Which node coordinates is a matter of chance.
+    let (id, leader) = loop {
+        let (id, leader) = (cluster.scramble(1, "--no-speculation"), cluster.leader());
+        if cluster.node_at(&cluster.job(&id)["coordinator"]) != leader {
+            break (id, leader);
+        }
+        cluster.unscramble(&id);
+    };
+    cluster.kill(leader);
+    assert_eq!(cluster.unscramble(&id)["coordinators"], 1);
+}
+
+#[test]
 fn a_paused_coordinator_is_replaced_and_stages_with_replicas_are_kept() {
     let cluster = Cluster::with_members(3, 3, Cluster::SMALL_NODE);
     let id = cluster.scramble(3, "--shuffle-replicas 2");

@@ -18936,6 +18936,7 @@ impl<'a> Status<'a> {
   pub const VT_TRASH_BYTES: ::flatbuffers::VOffsetT = 22;
   pub const VT_REFUSALS: ::flatbuffers::VOffsetT = 24;
   pub const VT_RUNNING_JOBS: ::flatbuffers::VOffsetT = 26;
+  pub const VT_LEASES: ::flatbuffers::VOffsetT = 28;
 
   #[inline]
   pub unsafe fn init_from_table(table: ::flatbuffers::Table<'a>) -> Self {
@@ -18947,6 +18948,7 @@ impl<'a> Status<'a> {
     args: &'args StatusArgs<'args>
   ) -> ::flatbuffers::WIPOffset<Status<'bldr>> {
     let mut builder = StatusBuilder::new(_fbb);
+    builder.add_leases(args.leases);
     builder.add_running_jobs(args.running_jobs);
     builder.add_trash_bytes(args.trash_bytes);
     builder.add_blocks_quarantined(args.blocks_quarantined);
@@ -18984,6 +18986,7 @@ impl<'a> Status<'a> {
       x.iter().map(|s| alloc::string::ToString::to_string(s)).collect()
     };
     let running_jobs = self.running_jobs();
+    let leases = self.leases();
     StatusT {
       nodes,
       members,
@@ -18997,6 +19000,7 @@ impl<'a> Status<'a> {
       trash_bytes,
       refusals,
       running_jobs,
+      leases,
     }
   }
 
@@ -19087,6 +19091,14 @@ impl<'a> Status<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Status::VT_RUNNING_JOBS, Some(0)).unwrap()}
   }
+  /// Sessions included.
+  #[inline]
+  pub fn leases(&self) -> u64 {
+    // Safety:
+    // Created from valid Table for this object
+    // which contains a valid value in this slot
+    unsafe { self._tab.get::<u64>(Status::VT_LEASES, Some(0)).unwrap()}
+  }
 }
 
 impl ::flatbuffers::Verifiable for Status<'_> {
@@ -19107,6 +19119,7 @@ impl ::flatbuffers::Verifiable for Status<'_> {
      .visit_field::<u64>("trash_bytes", Self::VT_TRASH_BYTES, false)?
      .visit_field::<::flatbuffers::ForwardsUOffset<::flatbuffers::Vector<'_, ::flatbuffers::ForwardsUOffset<&'_ str>>>>("refusals", Self::VT_REFUSALS, true)?
      .visit_field::<u64>("running_jobs", Self::VT_RUNNING_JOBS, false)?
+     .visit_field::<u64>("leases", Self::VT_LEASES, false)?
      .finish();
     Ok(())
   }
@@ -19124,6 +19137,7 @@ pub struct StatusArgs<'a> {
     pub trash_bytes: u64,
     pub refusals: Option<::flatbuffers::WIPOffset<::flatbuffers::Vector<'a, ::flatbuffers::ForwardsUOffset<&'a str>>>>,
     pub running_jobs: u64,
+    pub leases: u64,
 }
 impl<'a> Default for StatusArgs<'a> {
   #[inline]
@@ -19141,6 +19155,7 @@ impl<'a> Default for StatusArgs<'a> {
       trash_bytes: 0,
       refusals: None, // required field
       running_jobs: 0,
+      leases: 0,
     }
   }
 }
@@ -19199,6 +19214,10 @@ impl<'a: 'b, 'b, A: ::flatbuffers::Allocator + 'a> StatusBuilder<'a, 'b, A> {
     self.fbb_.push_slot::<u64>(Status::VT_RUNNING_JOBS, running_jobs, 0);
   }
   #[inline]
+  pub fn add_leases(&mut self, leases: u64) {
+    self.fbb_.push_slot::<u64>(Status::VT_LEASES, leases, 0);
+  }
+  #[inline]
   pub fn new(_fbb: &'b mut ::flatbuffers::FlatBufferBuilder<'a, A>) -> StatusBuilder<'a, 'b, A> {
     let start = _fbb.start_table();
     StatusBuilder {
@@ -19231,6 +19250,7 @@ impl ::core::fmt::Debug for Status<'_> {
       ds.field("trash_bytes", &self.trash_bytes());
       ds.field("refusals", &self.refusals());
       ds.field("running_jobs", &self.running_jobs());
+      ds.field("leases", &self.leases());
       ds.finish()
   }
 }
@@ -19248,6 +19268,7 @@ pub struct StatusT {
   pub trash_bytes: u64,
   pub refusals: alloc::vec::Vec<alloc::string::String>,
   pub running_jobs: u64,
+  pub leases: u64,
 }
 impl Default for StatusT {
   fn default() -> Self {
@@ -19264,6 +19285,7 @@ impl Default for StatusT {
       trash_bytes: 0,
       refusals: Default::default(),
       running_jobs: 0,
+      leases: 0,
     }
   }
 }
@@ -19293,6 +19315,7 @@ impl StatusT {
       let w: alloc::vec::Vec<_> = x.iter().map(|s| _fbb.create_string(s)).collect();_fbb.create_vector(&w)
     });
     let running_jobs = self.running_jobs;
+    let leases = self.leases;
     Status::create(_fbb, &StatusArgs{
       nodes,
       members,
@@ -19306,6 +19329,7 @@ impl StatusT {
       trash_bytes,
       refusals,
       running_jobs,
+      leases,
     })
   }
 }

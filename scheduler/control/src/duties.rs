@@ -89,7 +89,7 @@ impl ControlPlane {
 
     async fn tidy(&self) -> ! {
         loop {
-            self.backups.lock().unwrap().expire();
+            [&self.backups, &self.arriving].iter().for_each(|it| it.lock().unwrap().expire());
             let due = self.changes_due();
             let is_reaping = due.iter().any(|change| matches!(change, Request::Reap(_) | Request::ExpireUpload(_)));
             // One that waits is found due again, and must not keep the clock from ticking.

@@ -10,6 +10,7 @@ mod log_store;
 mod members;
 mod object_queries;
 mod peers;
+mod preparation;
 mod proposer;
 mod queries;
 mod raft;
@@ -20,6 +21,7 @@ mod soft_state;
 mod state;
 mod state_machine;
 mod status;
+mod transfers;
 mod watching;
 
 pub use backup::files_in_backup;

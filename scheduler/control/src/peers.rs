@@ -3,6 +3,7 @@
 use crate::ControlPlane;
 use crate::raft::{Types, decode, encode, unavailable};
 use crate::snapshot::{Image, Meta, PIECE_BYTES};
+use crate::transfers::Transfers;
 use futures::future::BoxFuture;
 use futures::stream::{self, BoxStream, Stream, StreamExt};
 use openraft::errors::{RPCError, ReplicationClosed, StreamingError, Unreachable};
@@ -176,7 +177,11 @@ impl ControlPlane {
             }
             Message::SnapshotPiece { transfer, offset, bytes } => {
                 if offset == 0 {
-                    *self.arriving.lock().unwrap() = Some((transfer, Image(Arc::new(self.machine.scratch_file()?))));
+                    let (image, mut arriving) =
+                        (Image(Arc::new(self.machine.scratch_file()?)), self.arriving.lock().unwrap());
+                    // Only the latest can be installed.
+                    *arriving = Transfers::default();
+                    arriving.begin(transfer, image);
                 }
                 let image = self.arriving_snapshot(transfer)?;
                 encode(
@@ -187,7 +192,7 @@ impl ControlPlane {
             }
             Message::InstallSnapshot { transfer, vote, meta } => {
                 let snapshot = Snapshot { meta, snapshot: self.arriving_snapshot(transfer)? };
-                *self.arriving.lock().unwrap() = None;
+                self.arriving.lock().unwrap().end(transfer);
                 encode(&self.raft.install_full_snapshot(vote, snapshot).await.map_err(unavailable)?)
             }
         };
@@ -195,7 +200,7 @@ impl ControlPlane {
     }
 
     fn arriving_snapshot(&self, transfer: u64) -> Result<Image> {
-        let arriving = self.arriving.lock().unwrap().clone().filter(|(current, _)| *current == transfer);
-        Ok(arriving.ok_or_else(|| ErrorKind::Conflict.because("another snapshot is arriving"))?.1)
+        let arriving = self.arriving.lock().unwrap().resume(transfer);
+        arriving.ok_or_else(|| ErrorKind::Conflict.because("that snapshot has been given up"))
     }
 }

@@ -1,21 +1,21 @@
 //! Starts a Raft member, and serves requests from it.
 
-use crate::backup::Backups;
 use crate::log_store::LogStore;
 use crate::peers::Peers;
+use crate::preparation::{prepare, sequel};
 use crate::proposer::Proposer;
 use crate::queries::{Query, needs_contact};
 use crate::raft::{Types, unavailable};
-use crate::snapshot::Image;
 use crate::soft_state::SoftState;
 use crate::state::{State, is_logged};
 use crate::state_machine::{Knowledge, StateMachine};
+use crate::transfers::Transfers;
 use openraft::async_runtime::WatchReceiver;
 use openraft::{Raft, ReadPolicy, ServerState, SnapshotPolicy};
-use shardmill_base::{Context, ErrorKind, NodeId, Result, Token};
+use shardmill_base::{Context, ErrorKind, NodeId, Result};
 use shardmill_namespace::placement::Origin;
 use shardmill_rpc::wire::{self, Reply, Request};
-use shardmill_rpc::{Answer, Credential, Keyring, Network, Outcome};
+use shardmill_rpc::{Answer, Keyring, Network, Outcome};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
@@ -43,9 +43,9 @@ pub struct ControlPlane {
     proposer: Proposer,
     pub(crate) machine: StateMachine,
     pub(crate) settings: Settings,
-    /// The snapshot that is coming from the leader, and its transfer's number.
-    pub(crate) arriving: Mutex<Option<(u64, Image)>>,
-    pub(crate) backups: Mutex<Backups>,
+    /// The snapshot that is coming from the leader.
+    pub(crate) arriving: Mutex<Transfers>,
+    pub(crate) backups: Mutex<Transfers>,
     pub(crate) changing_members: tokio::sync::Mutex<()>,
 }
 
@@ -214,63 +214,4 @@ impl ControlPlane {
     pub(crate) async fn propose(&self, request: impl Into<Request>) -> Result<Reply> {
         self.proposer.change(wire::RequestEnvelope { request: request.into(), ..<_>::default() }).await
     }
-}
-
-/// The query that answers a change, where the answer holds grants or soft state, which the log must not.
-fn sequel(envelope: &wire::RequestEnvelope) -> Option<wire::RequestEnvelope> {
-    let get = |name: wire::ShuffleName| wire::GetShuffle { application: name.owner, number: name.number }.into();
-    let request = match &envelope.request {
-        Request::RegisterShuffle(register) => get(register.shuffle.name),
-        Request::SealShuffle(seal) => get(seal.shuffle),
-        Request::SubmitJob(submit) => wire::GrantShuffle { owner: submit.lease }.into(),
-        _ => return None,
-    };
-    Some(wire::RequestEnvelope { request, principal: envelope.principal.clone(), ..<_>::default() })
-}
-
-/// The part of a change that rests on soft state or on chance, which the log must not.
-fn prepare(envelope: &mut wire::RequestEnvelope, state: &State, soft: &mut SoftState, keyring: &Keyring) -> Result<()> {
-    let principal = envelope.outsider().map(String::from);
-    let (owner, parts) = match &mut envelope.request {
-        Request::CloseFile(close) => (close.lease, vec![&mut *close.part]),
-        Request::KeepSource(keep) => (keep.lease, vec![&mut *keep.data, &mut *keep.index]),
-        Request::FinishJob(finish) => (finish.report.job, finish.output.iter_mut().collect()),
-        Request::RegisterShuffle(register) => {
-            let wire::Shuffle { name, partitions, replicas, split_bytes, .. } = *register.shuffle;
-            let workers = crate::shuffle_master::choose_workers(state, soft, &register.shuffle)?;
-            *register.shuffle = wire::Shuffle { name, partitions, replicas, split_bytes, workers, ..<_>::default() };
-            return Ok(());
-        }
-        Request::Join(join) => {
-            let refuse = |error: &shardmill_base::Error| {
-                soft.refusals.insert(join.node.address.clone(), (Instant::now(), error.message.clone()));
-            };
-            return state.check_join(join).inspect_err(refuse);
-        }
-        Request::ForgetNode(forget)
-            if soft.healer.sites().get(&NodeId(forget.node)).is_some_and(|site| site.is_up()) =>
-        {
-            let address = &soft.contacts[&NodeId(forget.node)].node.address;
-            return Err(ErrorKind::Conflict.because(format!("node {address} is running; drain it and stop it first")));
-        }
-        Request::ChangeValues(changes) => return changes.check_size(),
-        Request::SubmitJob(submit) => {
-            (submit.proofs, submit.plan.launch.submitter) = (None, principal);
-            submit.plan.launch.trace = envelope.trace;
-            return Ok(());
-        }
-        Request::CreateKey(create) => {
-            create.key.access_key = Credential::of_new_key(keyring.generations().number());
-            return Ok(());
-        }
-        _ => return Ok(()),
-    };
-    // Places are known before the file can be seen.
-    for part in parts {
-        if state.leases.is_held(Token(owner)) && part.blocks.iter().all(|block| block.name.owner == owner) {
-            soft.written(&part.blocks, Instant::now());
-        }
-        part.blocks.iter_mut().for_each(|block| (block.places, block.grant) = <_>::default());
-    }
-    Ok(())
 }

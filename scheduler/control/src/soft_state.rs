@@ -107,8 +107,9 @@ impl SoftState {
         self.refusals.retain(|_, (when, _)| now - *when < SILENCE_MAX);
         self.refresh_all(state);
         self.over_quota = crate::shuffle_master::over_quota(state, self);
-        self.vacancies =
-            state.vacancies(|node| self.healer.sites().get(&node).is_some_and(|site| site.is_up()), wire::unix_ms());
+        // A new leader has heard nobody yet, and gives each coordinator time to call in.
+        let answers = |node| self.contacts.get(&node).is_some_and(|contact| now - contact.heard < SILENCE_MAX);
+        self.vacancies = state.vacancies(answers, wire::unix_ms());
         self.terms.expired(&state.leases, now)
     }
 

@@ -30,4 +30,4 @@ pub use leases::Leases;
 pub use membership::{Member, Membership};
 pub use terms::Terms;
 pub use values::{Values, is_reserved};
-pub use watches::{Subject, Watches};
+pub use watches::Watches;

@@ -63,12 +63,22 @@ async fn sites(control: &Control) -> Result<Arc<Sites>> {
     Ok(Arc::new(Sites::new(control.call(wire::GetStatus {}).await?.nodes)))
 }
 
+/// For a change that would leave the job with nobody to end it, if it were given up in doubt.
+async fn insist<R: wire::IsRequest + Clone>(control: &Control, change: R) -> Result<R::Reply> {
+    loop {
+        match control.call(change.clone()).await {
+            Err(error) if error.kind == ErrorKind::Unreachable => {}
+            outcome => return outcome,
+        }
+    }
+}
+
 impl Coordinator {
     /// Fails if another node was quicker.
     pub async fn take(control: Control, node: wire::Node, vacancy: wire::Vacancy) -> Result<Arc<Self>> {
         let (wire::Vacancy { job, replaces }, session) = (vacancy, control.session().await?.0);
         let take = wire::TakeJob { job, replaces, node: node.id, address: node.address.clone(), session };
-        let (record, sites) = futures::join!(control.call(take), sites(&control));
+        let (record, sites) = futures::join!(insist(&control, take), sites(&control));
         let mut record = record?;
         let (plan, report) = (*record.plan.take().unwrap_or_default(), std::mem::take(&mut record.report));
         let age = Duration::from_millis(wire::unix_ms().saturating_sub(record.submitted_unix_ms));
@@ -103,10 +113,7 @@ impl Coordinator {
         let (output, failure) =
             outcome.map_or_else(|error| (Vec::new(), Some(Box::new(error.into()))), |it| (it, None));
         let finish = wire::FinishJob { report: self.stages().report(self.job(), true), output, failure };
-        let mut record = self.control.call(finish.clone()).await;
-        while record.as_ref().is_err_and(|error| error.kind == ErrorKind::Unreachable) {
-            record = self.control.call(finish.clone()).await;
-        }
+        let record = insist(&self.control, finish).await;
         // If it was refused, the job is another coordinator's now.
         if record.is_ok() {
             let all = self.stages().tasks.sites().all().collect();

@@ -13,6 +13,10 @@ pub fn is_change(request: &Request) -> bool {
         || super::objects::is_change(request)
 }
 
+pub(super) fn file_block(block: &wire::Block) -> FileBlock {
+    FileBlock { id: block.name.into(), length: block.length as u32, crc: block.crc }
+}
+
 impl State {
     pub fn check_writable(&self) -> Result<()> {
         match self.is_in_safe_mode {
@@ -93,9 +97,7 @@ impl State {
         let file = |parts: &[wire::Part]| {
             let blocks = parts.iter().flat_map(|part| &part.blocks);
             File {
-                blocks: blocks
-                    .map(|it| FileBlock { id: it.name.into(), length: it.length as u32, crc: it.crc })
-                    .collect(),
+                blocks: blocks.map(file_block).collect(),
                 replicas: to.layout.replicas,
                 block_bytes: to.layout.block_bytes,
                 alignment: Alignment::from_code(to.layout.alignment),

@@ -149,10 +149,10 @@ impl Jobs {
 }
 
 impl State {
-    /// The running jobs that have no coordinator, or one whose node `is_up` no longer.
-    pub fn vacancies(&self, is_up: impl Fn(NodeId) -> bool, now: u64) -> Vec<wire::Vacancy> {
+    /// The running jobs that have no coordinator, or one whose node `answers` no longer.
+    pub fn vacancies(&self, answers: impl Fn(NodeId) -> bool, now: u64) -> Vec<wire::Vacancy> {
         let is_vacant = |job: &Job| match &job.coordinator {
-            Some(coordinator) => !self.leases.is_held(coordinator.lease) || !is_up(coordinator.node),
+            Some(coordinator) => !self.leases.is_held(coordinator.lease) || !answers(coordinator.node),
             None => job.submitted_unix_ms.abs_diff(now) > FIRST_COORDINATOR_PATIENCE_MS,
         };
         let vacant = self.jobs.jobs.iter().filter(|(_, job)| job.is_running() && is_vacant(job));
@@ -239,7 +239,9 @@ impl State {
     fn take_job(&mut self, take: wire::TakeJob, now: u64, effects: &mut Effects) -> Result<wire::JobRecord> {
         let (job, plan, _) = self.jobs.running(Token(take.job))?;
         let (last, number) = job.coordinator.as_ref().map_or((Token(0), 0), |it| (it.lease, it.number));
-        if last.0 != take.replaces {
+        // A node may have taken the job, and never have heard so.
+        let is_repeated = job.coordinator.as_ref().is_some_and(|it| it.node == NodeId(take.node));
+        if last.0 != take.replaces && !is_repeated {
             return Err(ErrorKind::Conflict.because(format!("job {} has another coordinator", Token(take.job))));
         }
         let lease = self.leases.grant(Token(take.session))?;

@@ -4,7 +4,7 @@ use super::{Effects, Kept, State};
 use serde::{Deserialize, Serialize};
 use shardmill_base::limits::{APPLICATION_SHUFFLES_MAX, NAME_BYTES_MAX, PARTITIONS_MAX, SHUFFLE_DISK_PERCENT};
 use shardmill_base::{BlockId, ErrorKind, Result, Token};
-use shardmill_namespace::{File, FileBlock, References, Tree};
+use shardmill_namespace::{File, References, Tree};
 use shardmill_rpc::wire::{self, Request, ShuffleName};
 use std::collections::BTreeMap;
 
@@ -62,8 +62,7 @@ fn check_name(name: &str) -> Result<()> {
 /// The blocks of some of a shuffle's sources, as a file that refers to them.
 fn as_file<'a>(sources: impl Iterator<Item = &'a Option<Box<wire::Part>>>, replicas: u8) -> File {
     let blocks = sources.flatten().flat_map(|part| &part.blocks);
-    let blocks = blocks.map(|it| FileBlock { id: it.name.into(), length: it.length as u32, crc: it.crc });
-    File { blocks: blocks.collect(), replicas, ..File::default() }
+    File { blocks: blocks.map(super::files::file_block).collect(), replicas, ..File::default() }
 }
 
 impl ShuffleRecord {
