@@ -141,3 +141,10 @@ fn one_hot_key_spills_instead_of_outgrowing_the_memory() {
     let stages = report["stages"].as_array().unwrap();
     assert!(stages[2]["spilled_bytes"].as_u64() >= Some(49_500_000), "{report}");
 }
+
+#[test]
+fn a_broadcast_join_keeps_only_pairs() {
+    let here = Workspace::new();
+    here.run("seq 1000 >left; printf '7\\n2000\\n30\\n7\\n' >right");
+    here.prints("$PROGRAM left right --set job=common", b"7\n7\n30\n");
+}

@@ -129,6 +129,15 @@ fn hot_key(job: &Job) -> Result<()> {
     sums.sort().write(Text)
 }
 
+/// The numbers that both inputs have, once for each pair.
+fn common(job: &Job) -> Result<()> {
+    let side = |input| -> Result<_> {
+        let lines = job.read(&job.inputs()?[input..=input], Text);
+        Ok(lines.flat_map(|line, out| out.pair(&line.parse::<u64>()?, &())))
+    };
+    side(0)?.broadcast_join(side(1)?, |number: &u64, (), (), out| out.emit(number)).sort().write(Text)
+}
+
 fn misbehave(job: &Job, how: String) -> Result<()> {
     job.stage("misbehave").run(move |_| {
         eprintln!("last words");
@@ -155,6 +164,7 @@ fn main() {
         "convert" => convert(job),
         "by-hand" => by_hand(job),
         "scramble" => scramble(job),
+        "common" => common(job),
         "hot-key" => hot_key(job),
         how => misbehave(job, how.into()),
     })

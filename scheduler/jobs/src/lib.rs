@@ -19,6 +19,7 @@
 //! ```
 
 pub mod builtin;
+mod cursor;
 mod flow;
 pub mod formats;
 mod framing;

@@ -1,13 +1,10 @@
 //! The record reader, which is the same for files and channels.
 
+use crate::Task;
 use crate::formats::ReadFormat;
-use crate::framing::PairFraming;
 use crate::graph::Source;
 use crate::input::{Chunk, ChunkOptions, Chunker, Cutting, FileRange};
-use crate::operators::{Comparator, Sorted, Sorter};
-use crate::partition::Sequence;
 use crate::stage::Port;
-use crate::{Channel, Record, Task};
 use shardmill_base::limits::KIB;
 use shardmill_base::{Error, ErrorKind, Result};
 use shardmill_rpc::wire;
@@ -40,11 +37,11 @@ pub trait Readable {
 
 /// A task's share of some records. Each is lent until the next is read.
 pub struct Reader<'t, K: ?Sized, V: ?Sized = ()> {
-    task: &'t Task,
-    records: Box<dyn Records<K, V> + 't>,
+    pub(crate) task: &'t Task,
+    pub(crate) records: Box<dyn Records<K, V> + 't>,
 }
 
-trait Records<K: ?Sized, V: ?Sized> {
+pub(crate) trait Records<K: ?Sized, V: ?Sized> {
     fn next(&mut self) -> Result<Option<(&K, &V)>>;
     /// Says where the last record was.
     fn blame(&self, error: Error) -> Error {
@@ -130,12 +127,6 @@ impl Task {
     /// The name of a [`Chunk`]'s file.
     pub fn file_name(&self, file: usize) -> &str {
         &self.host.inputs.files[file].name
-    }
-
-    pub(crate) fn cursor<K: ?Sized, V: ?Sized>(&self, channel: &Channel<K, V>) -> Result<Cursor<'_>> {
-        let (unsorted, sorts) =
-            (Sequence::new(self.partitions(channel)?), channel.is_sorted.then(|| channel.compare.clone()));
-        Ok(Cursor { task: self, unsorted, sorts, sorted: None, has_ended: false })
     }
 }
 
@@ -243,74 +234,5 @@ impl<F: ReadFormat> Readable for Files<F> {
             task,
             records: Box::new(FileRecords { chunks, format, state: <_>::default(), record: 0..0, file: None }),
         })
-    }
-}
-
-/// A task's share of a channel, as encoded keys and values.
-pub(crate) struct Cursor<'t> {
-    task: &'t Task,
-    unsorted: Sequence<'t, PairFraming>,
-    /// Whether each partition is sorted, and how.
-    sorts: Option<Option<Comparator>>,
-    sorted: Option<Sorted<'t, PairFraming>>,
-    pub has_ended: bool,
-}
-
-impl Cursor<'_> {
-    /// Moves to the next record, which at first is the first. False once there is none.
-    #[inline]
-    pub fn advance(&mut self) -> Result<bool> {
-        self.task.keep_alive()?;
-        while !self.has_ended {
-            let has_next = match (&mut self.sorted, &self.sorts) {
-                (Some(sorted), _) => sorted.advance()?,
-                (None, None) => self.unsorted.advance()?,
-                (None, Some(compare)) => self
-                    .sorted
-                    .insert(Sorter::new(self.task, compare.clone()).sort(&mut self.unsorted.partition)?)
-                    .advance()?,
-            };
-            if has_next {
-                return Ok(true);
-            }
-            (self.sorted, self.has_ended) = (None, !self.unsorted.partition.advance()?);
-        }
-        Ok(false)
-    }
-
-    #[inline]
-    pub fn record(&self) -> &[u8] {
-        self.sorted.as_ref().map_or_else(|| self.unsorted.record(), Sorted::record)
-    }
-
-    #[inline]
-    pub fn pair(&self) -> (&[u8], &[u8]) {
-        PairFraming::parts(self.record())
-    }
-
-    /// The partition and the key, which rise together. `None` at the end.
-    #[inline]
-    pub fn place(&self) -> Option<(u32, &[u8])> {
-        (!self.has_ended).then(|| (self.unsorted.partition.index(), self.pair().0))
-    }
-}
-
-impl<K: Record + ?Sized, V: Record + ?Sized> Records<K, V> for (Cursor<'_>, K::Slot, V::Slot) {
-    fn next(&mut self) -> Result<Option<(&K, &V)>> {
-        let Some((key, value)) = self.0.advance()?.then(|| self.0.pair()) else { return Ok(None) };
-        Ok(Some((K::decode_key(key, &mut self.1)?, V::decode(value, &mut self.2)?)))
-    }
-}
-
-impl<K: Record + ?Sized, V: Record + ?Sized> Readable for Channel<K, V> {
-    type Key = K;
-    type Value = V;
-
-    fn port(&self) -> Port {
-        Port::Channel { id: self.id, is_sorted: self.is_sorted }
-    }
-
-    fn open<'t>(&self, task: &'t Task) -> Result<Reader<'t, K, V>> {
-        Ok(Reader { task, records: Box::new((task.cursor(self)?, K::Slot::default(), V::Slot::default())) })
     }
 }

@@ -40,7 +40,6 @@ impl Task {
     }
 
     pub(crate) fn scatter_to(&self, shuffle: Option<Shuffle>, id: wire::MapAttempt, buffer_bytes: usize) -> Scatter {
-        // Nodes share a machine, so copying is cheaper than compressing.
         let writer = shuffle.map(|it| it.writer(id, WriterOptions { buffer_bytes, compression: Compression::None }));
         let (partitions, routes_max) = (writer.as_ref().map_or(1, ShuffleWriter::partitions), self.chunk_bytes() / 16);
         let (runtime, (routes, written)) = (self.runtime().clone(), <_>::default());

@@ -1,9 +1,9 @@
 //! The steps that bring equal keys together. All of them spill, so no key can outgrow a task's memory.
 
 use super::{Flow, Input};
+use crate::cursor::Cursor;
 use crate::framing::PairFraming;
 use crate::operators::{Combiner, Sorter};
-use crate::reader::Cursor;
 use crate::{Channel, Job, Partitioner, Readable, Record, Task, Writer};
 use shardmill_base::Result;
 use std::sync::Arc;

@@ -1,8 +1,8 @@
 //! Joins: through two sorted channels, or by giving every task all of the smaller side.
 
 use super::Flow;
+use crate::cursor::Cursor;
 use crate::framing::{Framing, PairFraming};
-use crate::reader::Cursor;
 use crate::stash::Stash;
 use crate::{Partition, Partitioner, Readable, Record, Task, Writer};
 use bytes::Bytes;

@@ -204,25 +204,29 @@ impl<'a> Chunker<'a> {
         let mut reach = PROBE_BYTES;
         loop {
             let start = position.saturating_sub(reach);
-            let mut states =
-                if start == 0 { vec![Quoting::Open] } else { vec![Quoting::Open, Quoting::Bare, Quoting::Quoted] };
-            let (mut source, mut piece, mut unquoted) =
-                (self.inputs.open(self.file, start..position)?, [0; 16 * KIB], 0);
+            let first =
+                if start == 0 { &[Quoting::Open][..] } else { &[Quoting::Open, Quoting::Bare, Quoting::Quoted] };
+            // Each with the least that its record is long by now.
+            let mut states = Vec::from_iter(first.iter().map(|&state| (state, 0)));
+            let (mut source, mut piece) = (self.inputs.open(self.file, start..position)?, [0; 16 * KIB]);
             for at in (start..position).step_by(piece.len()) {
                 let piece = &mut piece[..(position - at).min(16 * KIB as u64) as usize];
                 self.inputs.fill(self.file, &mut source, piece)?;
                 let piece = piece.strip_prefix(BYTE_ORDER_MARK).filter(|_| at == 0).unwrap_or(piece);
-                states.iter_mut().for_each(|state| *state = state.after(piece, delimiter));
-                unquoted = memchr::memrchr(b'"', piece).map_or(unquoted + piece.len(), |quote| piece.len() - quote);
-                // If it is quoted after all, the task that owns the record refuses it.
-                if unquoted > CSV_RECORD_BYTES_MAX && states.iter().any(|&state| state != Quoting::Quoted) {
-                    states.retain(|&state| state != Quoting::Quoted);
+                for (state, length) in &mut states {
+                    let ends_row = Boundaries::Csv(delimiter).first_from(*state, piece).is_some();
+                    (*state, *length) =
+                        (state.after(piece, delimiter), if ends_row { 0 } else { *length + piece.len() });
+                }
+                // If such a state is the true one after all, the task that owns the record refuses it.
+                if states.iter().any(|&(_, length)| length <= CSV_RECORD_BYTES_MAX) {
+                    states.retain(|&(_, length)| length <= CSV_RECORD_BYTES_MAX);
                 }
                 states.sort_unstable();
-                states.dedup();
+                states.dedup_by_key(|&mut (state, _)| state);
             }
             if states.len() == 1 || self.options.is_sample {
-                return Ok(states[0]);
+                return Ok(states[0].0);
             }
             reach = (reach * 8).max(CSV_RECORD_BYTES_MAX as u64 + PROBE_BYTES);
         }
@@ -294,6 +298,20 @@ mod tests {
         sweep("abcdefghi", Boundaries::Fixed(3.try_into().unwrap()), false, &["abc", "def", "ghi"]);
         let rows = ["\"a\nb\",c\r", "\n", "5\" disk,\"\"\"\n\"\n", "\"\r\n,\"\"x\"\n"];
         sweep(&format!("\u{feff}{}", rows.concat().trim_end()), Boundaries::Csv(b','), true, &rows);
+    }
+
+    #[test]
+    fn a_split_among_empty_quoted_fields_looks_back_no_further_than_the_longest_row() {
+        // A split that looked back as far as the open quote would take all that follows for one field.
+        let (row, file) = ("1,\"\",2\n", tempfile::NamedTempFile::new().unwrap());
+        let text = format!("\"{}", row.repeat(CSV_RECORD_BYTES_MAX / 4));
+        std::fs::write(&file, &text).unwrap();
+        let inputs =
+            Inputs::local(vec![InputFile::local("file".into(), file.path().into(), &file.path().metadata().unwrap())]);
+        let (cutting, length) = (Cutting { boundaries: Boundaries::Csv(b','), is_text: true }, text.len() as u64);
+        let options = ChunkOptions { cutting, chunk_bytes: 100, record_bytes_max: 100, is_sample: false };
+        let mut chunker = Chunker::new(&inputs, vec![FileRange { file: 0, range: length - 10..length }], options);
+        assert!(chunker.advance().unwrap() && chunker.chunk().bytes == row.as_bytes());
     }
 
     #[test]
