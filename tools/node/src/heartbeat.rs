@@ -120,6 +120,10 @@ impl Heartbeats {
                 tracing::warn!(%error, "out of touch with the control plane; trying again");
                 last_complaint = error.message;
             }
+            // The shards' news must not pile up meanwhile. The next report tells of every replica anyway.
+            std::iter::from_fn(|| self.events.try_recv().ok()).for_each(|event| self.books.note(event));
+            self.books.beat.replicas = Vec::new();
+            self.scheduler.tidy(std::iter::empty());
             tokio::time::sleep(HEARTBEAT_INTERVAL).await;
         }
     }

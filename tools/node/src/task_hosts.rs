@@ -9,11 +9,11 @@ use shardmill_base::limits::{JOB_LOG_BYTES_MAX, KIB, MIB};
 use shardmill_base::{Context, ErrorKind, Result, Tail, Token, processes};
 use shardmill_client::{Client, local::Scratch};
 use shardmill_coordinator::{HostProcess, Launcher, TaskHost};
-use shardmill_rpc::{Calls, Credential, Keyring, Link, carry_calls, serve_calls, wire};
+use shardmill_rpc::{Calls, Credential, Keyring, Link, carry_calls, wire};
 use shardmill_session::{ClusterFile, Control};
 use shardmill_shard::Tokio;
 use std::io;
-use std::os::fd::{AsFd, OwnedFd};
+use std::os::fd::OwnedFd;
 use std::os::unix::{fs::DirBuilderExt, net::UnixStream};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering::Relaxed};
@@ -24,7 +24,7 @@ use tokio::process::{Child, Command};
 use tokio::sync::Notify;
 use tokio_util::compat::TokioAsyncReadCompatExt;
 
-const ROLE_VARIABLE: &str = "SHARDMILL_TASK_HOST";
+pub const ROLE_VARIABLE: &str = "SHARDMILL_TASK_HOST";
 /// The rest of a node's environment may hold its secrets.
 const INHERITED: [&str; 7] = ["PATH", "LANG", "LC_ALL", "TZ", "LD_LIBRARY_PATH", "RUST_BACKTRACE", "SHARDMILL_LOG"];
 const MEMORY_CHECK_INTERVAL: Duration = Duration::from_millis(100);
@@ -54,7 +54,7 @@ struct Process {
     killed: Notify,
 }
 
-fn adopt(socket: UnixStream) -> Result<tokio::net::UnixStream> {
+pub fn adopt(socket: UnixStream) -> Result<tokio::net::UnixStream> {
     socket.set_nonblocking(true)?;
     Ok(tokio::net::UnixStream::from_std(socket)?)
 }
@@ -205,21 +205,4 @@ impl Launcher for Processes {
     fn cached_programs(&self) -> Vec<u64> {
         self.programs.marks()
     }
-}
-
-/// Whether a node started this process as a task host. One that a task starts has another parent.
-pub fn is_task_host() -> bool {
-    std::env::var(ROLE_VARIABLE).is_ok_and(|node| node == std::os::unix::process::parent_id().to_string())
-}
-
-/// The host's side: feeds the node's calls to `service`. When the node hangs up, it kills all that it has started.
-pub async fn answer_node(service: Link) -> Result<()> {
-    let socket = adopt(io::stdin().as_fd().try_clone_to_owned()?.into())?;
-    rustix::stdio::dup2_stdin(std::fs::File::open("/dev/null")?).map_err(io::Error::from)?;
-    // What its commands leave behind then counts towards its memory, and can be found after it has died.
-    let ours = rustix::process::setsid().and_then(|ours| rustix::process::set_child_subreaper(Some(ours)));
-    ours.map_err(io::Error::from)?;
-    let _ = serve_calls::<Tokio>(socket.compat(), Credential::CLUSTER, service).await;
-    processes::kill_session(std::process::id());
-    Ok(())
 }

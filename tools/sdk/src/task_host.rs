@@ -5,7 +5,7 @@ use crate::{Job, Result};
 use shardmill_base::buffer::set_pool_limit;
 use shardmill_client::Client;
 use shardmill_jobs::{Surroundings, serve_tasks};
-use shardmill_node::{MemoryPlan, task_hosts};
+use shardmill_node::{MemoryPlan, answer_node, is_task_host};
 use shardmill_rpc::{Link, Trace, wire};
 use shardmill_session::{ClusterFile, Control};
 use std::sync::Arc;
@@ -18,7 +18,7 @@ fn connect(start: &wire::StartHost) -> Result<Client> {
 
 /// If a node started this process, runs the tasks of the jobs that `build` describes, and exits. Otherwise it returns at once.
 pub fn serve_if_task_host(build: fn(&Job) -> Result<()>) {
-    if task_hosts::is_task_host() {
+    if is_task_host() {
         Terminal::default().run("warn", async |_| {
             let (service, calls) = Link::new();
             let surroundings = Surroundings {
@@ -29,7 +29,7 @@ pub fn serve_if_task_host(build: fn(&Job) -> Result<()>) {
                 attempts: <_>::default(),
             };
             tokio::spawn(serve_tasks(calls, surroundings));
-            task_hosts::answer_node(service).await
+            answer_node(service).await
         })
     }
 }
