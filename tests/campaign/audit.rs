@@ -1,7 +1,7 @@
 //! What must hold once the faults have stopped: the cluster heals itself, and keeps nothing that is of no use.
 
 use crate::shell::{attempt, run};
-use crate::site::{MEMBERS, NODES, SURVIVOR, Site, resident_mib};
+use crate::site::{MEMBERS, NODES, SURVIVOR, Site, command_line, resident_mib};
 use shardmill_base::processes::children;
 use shardmill_base::{ErrorKind, Result};
 use std::collections::HashSet;
@@ -10,7 +10,7 @@ use std::{fmt, fs};
 
 /// It covers a session's term, a dead connection's, and the minute after which an idle node frees its buffers.
 const PATIENCE: Duration = Duration::from_secs(150);
-/// For the connections between nodes, which open on first use and stay, and for an idle task host's pipes.
+/// For the connections between nodes, which open on first use and stay.
 const DESCRIPTORS_GROWTH_MAX: usize = 64;
 const THREADS_GROWTH_MAX: usize = 8;
 const MEMORY_GROWTH_MIB_MAX: u64 = 96;
@@ -53,16 +53,18 @@ pub async fn healed(site: &Site) {
     eventually(check).await;
 }
 
-/// Of the node that is never restarted.
 pub struct Footprint {
     descriptors: usize,
     threads: usize,
     memory_mib: u64,
 }
 
+pub fn footprints(site: &Site) -> Vec<Footprint> {
+    pids(site).into_iter().map(Footprint::of).collect()
+}
+
 impl Footprint {
-    pub async fn at_rest(site: &Site) -> Self {
-        let pid = pids(site)[SURVIVOR];
+    fn of(pid: u32) -> Self {
         let count = |what| fs::read_dir(format!("/proc/{pid}/{what}")).unwrap().count();
         Self { descriptors: count("fd"), threads: count("task"), memory_mib: resident_mib(pid) }
     }
@@ -94,35 +96,36 @@ fn check_connections(pids: &[u32]) -> Result<()> {
     require(widowed.is_empty(), format!("{} connections have no other end", widowed.len()))
 }
 
-/// A node may keep one idle task host. The campaign's parent adopts what a killed node has left running.
+/// The campaign's parent adopts what a killed node has left running.
 fn check_processes(pids: &[u32]) -> Result<()> {
     let orphans = Vec::from_iter(children(1).into_iter().filter(|&pid| pid != std::process::id()));
-    let name = |pid| fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default().replace('\0', " ");
-    require(orphans.is_empty(), format!("orphans run: {:?}", Vec::from_iter(orphans.into_iter().map(name))))?;
-    let is_quiet = |hosts: Vec<u32>| hosts.len() <= 1 && hosts.iter().all(|&host| children(host).is_empty());
-    require(pids.iter().all(|&pid| is_quiet(children(pid))), "tasks are still running")
+    require(orphans.is_empty(), format!("orphans run: {:?}", Vec::from_iter(orphans.into_iter().map(command_line))))?;
+    require(pids.iter().all(|&pid| children(pid).is_empty()), "task hosts are still running")
 }
 
 /// Removes every file, and checks that no space, descriptor, process or memory is left over.
-pub async fn emptied(site: &Site, first: &Footprint) -> Footprint {
+pub async fn emptied(site: &Site, first: &[Footprint]) -> Footprint {
     run("./shardmill fs rm -rf --skip-trash '/*'; ./shardmill fs trash empty").await;
     let check = async || {
         let (status, pids) = (site.status().await?, pids(site));
         require(status.notes().is_empty(), status.notes().join("; "))?;
         require(status.running_jobs == 0, "jobs are still running")?;
         require(status.files + status.blocks == 0, format!("{} blocks are referred to", status.blocks))?;
-        let (held, shuffles) = (site.control.locks().await?, run("./shardmill shuffle list --json").await);
-        require(held.is_empty() && shuffles == "[]", format!("left over: {held:?} {shuffles}"))?;
-        let files = attempt("find disk-?/data -path '*/blocks/*' -o -name 'partial-*' -o -path '*/hosts/*/*'").await?;
+        require(status.leases == NODES as u64, "there are leases other than the nodes' sessions")?;
+        let shuffles = run("./shardmill shuffle list --json").await;
+        require(shuffles == "[]", format!("left over: {shuffles}"))?;
+        let files = attempt("find disk-?/data -path '*/blocks/*' -o -name 'partial-*' -o -path '*/hosts/*'").await?;
         require(files.is_empty(), format!("space is taken by {}", String::from_utf8_lossy(&files)))?;
         for pid in &pids {
             let unlinked = attempt(&format!("find /proc/{pid}/fd -lname '*/blocks/*' -printf '%l '")).await?;
             require(unlinked.is_empty(), format!("still open: {}", String::from_utf8_lossy(&unlinked)))?;
         }
         check_processes(&pids).and(check_connections(&pids))?;
-        let footprint = Footprint::at_rest(site).await;
-        require(footprint.is_near(first), format!("a node has grown from {first} to {footprint}"))?;
-        Ok(footprint)
+        let mut present = footprints(site);
+        for (node, (first, footprint)) in first.iter().zip(&present).enumerate() {
+            require(footprint.is_near(first), format!("node {node} has grown from {first} to {footprint}"))?;
+        }
+        Ok(present.swap_remove(SURVIVOR))
     };
     let footprint = eventually(check).await;
     assert_eq!(run("grep -h -A1 panicked node-?.log || true").await, "");

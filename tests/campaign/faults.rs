@@ -64,7 +64,11 @@ pub async fn inject(site: &Site, count: usize, mut random: Rng) {
         deck.extend(WEIGHTS.iter().flat_map(|&(fault, weight)| std::iter::repeat_n(fault, weight)));
     }
     random.shuffle(&mut deck);
-    let plan = RefCell::new(deck.into_iter().take(count).map(|fault| (fault, random.fork())));
+    // Even a short round has one of each kind.
+    deck.splice(..0, WEIGHTS.map(|(fault, _)| fault));
+    deck.truncate(count);
+    random.shuffle(&mut deck);
+    let plan = RefCell::new(deck.into_iter().map(|fault| (fault, random.fork())));
     let lane = async |_| {
         let next = || plan.borrow_mut().next();
         while let Some((fault, mut random)) = next() {
@@ -126,9 +130,10 @@ async fn strike(site: &Site, machine: &mut Machine, fault: Fault, duration: Dura
             let links =
                 Vec::from_iter(peers.iter().flat_map(|&it| [(victim, it), (it, victim)][ways.clone()].to_vec()));
             tally::log(format!("cutting {links:?}"));
-            join_all(links.iter().map(|&(from, to)| set_link(from, to, true))).await;
+            let cuts = join_all(links.iter().map(|&(from, to)| set_link(from, to, true))).await;
             sleep(duration).await;
             join_all(links.iter().map(|&(from, to)| set_link(from, to, false))).await;
+            return cuts.contains(&true);
         }
         Fault::FullDisk => {
             machine.fill_disk().await;

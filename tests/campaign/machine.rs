@@ -7,10 +7,13 @@ use rustix::process::{Pid, Signal, kill_process};
 use std::fs::File;
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
+use std::os::unix::process::ExitStatusExt;
+use std::time::Duration;
 use tokio::process::Child;
 
 pub const MEMORY_MIB: u64 = 256;
 pub const S3_MEMORY_MIB: u64 = 96;
+const STOP_PATIENCE: Duration = Duration::from_secs(60);
 const EXT4_SHUTDOWN: libc::Ioctl = 0x8004_587d;
 const WITHOUT_FLUSHING: u32 = 2;
 
@@ -94,7 +97,10 @@ impl Machine {
 
     pub async fn stop(&mut self, signal: Signal) {
         self.signal(signal);
-        self.node.take().unwrap().wait().await.unwrap();
+        let ending = tokio::time::timeout(STOP_PATIENCE, self.node.take().unwrap().wait()).await;
+        let ending = ending.unwrap_or_else(|_| panic!("node {} does not stop", self.index)).unwrap();
+        // One that has only just been started has no handler yet.
+        assert!(ending.success() || ending.signal() == Some(signal.as_raw()), "node {}: {ending}", self.index);
     }
 
     pub async fn fill_disk(&self) {

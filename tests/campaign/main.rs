@@ -32,7 +32,7 @@ struct Options {
     /// How many come between two audits
     #[arg(long, default_value_t = 100, value_parser = clap::value_parser!(u16).range(1..))]
     round: u16,
-    /// It fixes the faults and each client's requests, but not how they interleave
+    /// It fixes the faults and the clients' random choices, but not how they interleave
     #[arg(long, default_value_t = 1)]
     seed: u64,
     /// Gets a directory named by the seed, with the logs, and after a failure the disks
@@ -70,7 +70,7 @@ async fn main() -> Result<()> {
 
     let (site, mut random) = (Site::build().await?, Rng::with_seed(seed));
     let inputs = loads::Inputs::make(&mut random).await?;
-    let baseline = audit::Footprint::at_rest(&site).await;
+    let baseline = audit::footprints(&site);
     for done in (0..faults).step_by(round.into()) {
         let (count, faults_random) = ((faults - done).min(round.into()), random.fork());
         let storm = async {

@@ -1,7 +1,7 @@
 //! The five machines and the bridge between them, on which the clients stand too.
 
 use crate::machine::{MEMORY_MIB, Machine, S3_MEMORY_MIB, host};
-use crate::shell::run;
+use crate::shell::{attempt, run};
 use fastrand::Rng;
 use rustix::process::Signal;
 use shardmill_base::Result;
@@ -35,6 +35,10 @@ pub fn address(node: usize) -> String {
     format!("{}:7400", host(node))
 }
 
+pub fn command_line(pid: u32) -> String {
+    std::fs::read_to_string(format!("/proc/{pid}/cmdline")).unwrap_or_default().replace('\0', " ")
+}
+
 /// What no file stands behind.
 pub fn resident_mib(pid: u32) -> u64 {
     let status = std::fs::read_to_string(format!("/proc/{pid}/status")).unwrap_or_default();
@@ -42,13 +46,13 @@ pub fn resident_mib(pid: u32) -> u64 {
     kib.unwrap_or(0) / 1024
 }
 
-/// Makes what `from` sends to `to` vanish on the wire, or arrive again.
-pub async fn set_link(from: usize, to: usize, is_cut: bool) {
+/// Makes what `from` sends to `to` vanish on the wire, or arrive again. False if it could not.
+pub async fn set_link(from: usize, to: usize, is_cut: bool) -> bool {
     let ip = if from == CLIENTS { "ip".into() } else { format!("ip -n node-{from}") };
     let (device, to) = (if from == CLIENTS { "hub" } else { "eth0" }, host(to));
     // A machine that has lost its power meanwhile has no such entry, and for a moment no namespace.
     let change = if is_cut { "replace lladdr 02:00:00:00:00:ff nud permanent" } else { "delete" };
-    run(&format!("{ip} neighbour {change} to {to} dev {device} || true")).await;
+    attempt(&format!("{ip} neighbour {change} to {to} dev {device} || exit 1")).await.is_ok()
 }
 
 impl Site {
@@ -81,10 +85,11 @@ impl Site {
     /// Follows the leader, and checks that no node ends by itself or outgrows its memory. It never returns.
     pub async fn watch(&self) {
         loop {
-            for mut machine in self.machines.iter().flat_map(Mutex::try_lock) {
-                machine.check_alive();
-                let resident = machine.pid().map_or(0, resident_mib);
-                assert!(resident <= MEMORY_MIB + S3_MEMORY_MIB, "node {} has {resident} MiB", machine.index);
+            self.machines.iter().flat_map(Mutex::try_lock).for_each(|mut machine| machine.check_alive());
+            for pid in shardmill_base::processes::children(std::process::id()) {
+                let (line, resident) = (command_line(pid), resident_mib(pid));
+                let is_node = line.starts_with("./shardmill node ");
+                assert!(!is_node || resident <= MEMORY_MIB + S3_MEMORY_MIB, "`{line}` has {resident} MiB");
             }
             let guess = &self.control.members()[0];
             self.leader.set((0..NODES).find(|&node| address(node) == *guess).unwrap());

@@ -5,7 +5,8 @@ use crate::shell::{attempt, run};
 use fastrand::Rng;
 use shardmill_base::{ErrorKind, Result};
 
-const ROWS: usize = 60_000;
+/// Enough for several map tasks.
+const ROWS: usize = 200_000;
 /// The sleep makes tasks last long enough for faults to meet them.
 const STREAM: &str = "stream --map 'sleep 0.1; cut -d, -f2' --reduce 'sleep 0.1; uniq -c'";
 const QUERY: &str = "SET shardmill.distribute_from_bytes = 0; SET shardmill.partitions = 4;
@@ -26,6 +27,8 @@ pub struct Jobs {
     count: usize,
     /// The outputs of those that failed, with their answers. Each must be absent or whole.
     doubts: Vec<(String, &'static str)>,
+    /// The same of those that succeeded. Each must stay whole.
+    published: Vec<(String, &'static str)>,
 }
 
 impl Inputs {
@@ -44,7 +47,7 @@ impl Inputs {
 
     /// The first query also takes its program to the nodes.
     pub async fn upload(&self) {
-        run("./shardmill fs put --block-size 128KiB rows.csv /in/rows.csv").await;
+        run("./shardmill fs put --block-size 512KiB rows.csv /in/rows.csv").await;
         Jobs::new(self, Kind::Sql).query().await.expect("a query on a sound cluster");
     }
 }
@@ -64,7 +67,7 @@ async fn check_output(output: &str, job: &str) -> Result<()> {
 
 impl Jobs {
     pub fn new(_: &Inputs, kind: Kind) -> Self {
-        Self { kind, count: 0, doubts: Vec::new() }
+        Self { kind, count: 0, doubts: Vec::new(), published: Vec::new() }
     }
 
     async fn query(&self) -> Result<&'static str> {
@@ -92,10 +95,14 @@ impl Load for Jobs {
         }
         let checked = check_output(&output, job).await;
         assert!(checked.as_ref().err().is_none_or(|it| it.kind != ErrorKind::NotFound), "{output} is gone");
+        self.published.push((output, job));
         checked.map(|()| job)
     }
 
     async fn audit(self) -> Result<()> {
+        for (output, job) in &self.published {
+            check_output(output, job).await?;
+        }
         for (output, job) in &self.doubts {
             match check_output(output, job).await {
                 Err(error) if error.kind == ErrorKind::NotFound => {}

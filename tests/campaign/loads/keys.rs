@@ -1,10 +1,11 @@
-//! Callers who must be refused whatever else fails: revoked keys, keys outside their paths, and other clusters' files.
+//! Callers who must be refused whatever else fails: revoked keys, keys outside their paths, other clusters' files, and no key.
 
 use super::Load;
+use crate::machine::host;
 use crate::shell::{attempt, run};
-use crate::site::{MEMBERS, address};
+use crate::site::{MEMBERS, NODES, address};
 use fastrand::Rng;
-use shardmill_base::Result;
+use shardmill_base::{Error, ErrorKind, Result};
 
 #[derive(Default)]
 pub struct Keys {
@@ -12,9 +13,16 @@ pub struct Keys {
     barred: Vec<String>,
 }
 
-async fn check_refused(cluster_file: &str) {
+/// The error, which may also be that the cluster cannot be reached.
+async fn check_refused(cluster_file: &str) -> Error {
     let read = attempt(&format!("./shardmill fs cat --length 1 /in/rows.csv --cluster {cluster_file}")).await;
-    assert!(read.is_err(), "{cluster_file} let a read through");
+    read.err().unwrap_or_else(|| panic!("{cluster_file} let a read through"))
+}
+
+/// The status of a read through S3 that nobody has signed.
+async fn unsigned_read(node: usize) -> String {
+    let url = format!("https://{}:7481/in/rows.csv", host(node));
+    run(&format!("curl -sm 5 --noproxy '*' --cacert ca.pem -o /dev/null -w '%{{http_code}}' {url} || true")).await
 }
 
 impl Load for Keys {
@@ -24,7 +32,8 @@ impl Load for Keys {
     async fn step(&mut self, random: &mut Rng) -> Result<&'static str> {
         let name = format!("key-{}", random.u64(..));
         match (random.u8(..6), random.choice(&self.barred)) {
-            (0..3, Some(barred)) => check_refused(barred).await,
+            (0, _) => assert!(!unsigned_read(random.usize(..NODES)).await.starts_with('2')),
+            (1..3, Some(barred)) => drop(check_refused(barred).await),
             (3, _) => {
                 attempt(&format!("./shardmill key create {name} --path /files --out {name}.toml")).await?;
                 self.barred.push(format!("{name}.toml"));
@@ -50,8 +59,12 @@ impl Load for Keys {
 
     async fn audit(self) -> Result<()> {
         for barred in self.barred {
-            check_refused(&barred).await;
+            let refusal = check_refused(&barred).await;
+            assert!(refusal.kind == ErrorKind::Other, "{barred} was not refused, but heard: {refusal}");
             std::fs::remove_file(barred)?;
+        }
+        for node in 0..NODES {
+            assert_eq!(unsigned_read(node).await, "403");
         }
         Ok(())
     }

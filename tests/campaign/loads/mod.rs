@@ -43,14 +43,18 @@ trait Load {
     async fn audit(self) -> Result<()>;
 }
 
+async fn patiently<T>(what: &str, work: impl Future<Output = T>) -> T {
+    timeout(PATIENCE, work).await.unwrap_or_else(|_| panic!("{what} hang"))
+}
+
 async fn drive<L: Load>(mut load: L, mut random: Rng, is_healed: &Cell<bool>) {
     let mut step = async |random: &mut Rng| {
         sleep(Duration::from_millis(random.u64(..L::REST_MS))).await;
         let hold = match load.control() {
-            Some(control) => control.hold().await.ok(),
+            Some(control) => patiently(L::NAME, control.hold()).await.ok(),
             None => None,
         };
-        let outcome = timeout(PATIENCE, load.step(random)).await.unwrap_or_else(|_| panic!("{} hang", L::NAME));
+        let outcome = patiently(L::NAME, load.step(random)).await;
         if let Err(error @ Error { kind: ErrorKind::Fenced | ErrorKind::NotFound, .. }) = &outcome {
             assert!(!hold.is_some_and(|hold| hold.is_held()), "a client that still has its session heard: {error}");
         }
@@ -69,7 +73,7 @@ async fn drive<L: Load>(mut load: L, mut random: Rng, is_healed: &Cell<bool>) {
     for _ in 0..STEPS_AFTER_HEALING {
         step(&mut random).await.unwrap_or_else(|error| panic!("{} fail on a healed cluster: {error}", L::NAME));
     }
-    load.audit().await.unwrap_or_else(|error| panic!("the audit of {} failed: {error}", L::NAME));
+    patiently(L::NAME, load.audit()).await.unwrap_or_else(|error| panic!("the audit of {} failed: {error}", L::NAME));
 }
 
 /// Loads the cluster until `storm` has ended with it healed, and then audits what each client did.

@@ -10,6 +10,9 @@ use shardmill_session::Control;
 
 const MAPS: u32 = 4;
 const ATTEMPTS_MAX: u32 = 4;
+const LARGE_ONE_IN: u8 = 12;
+/// One partition then outgrows a shard's memory.
+const LARGE_RECORDS: usize = 40_000;
 
 pub struct Shuffles(Control);
 
@@ -29,9 +32,11 @@ impl Load for Shuffles {
 
     async fn step(&mut self, random: &mut Rng) -> Result<&'static str> {
         let application = Application::register(&self.0, "campaign", None).await?;
-        let options =
-            ShuffleOptions { partitions: random.u32(3..200), replicas: random.u8(1..=2), split_bytes: 1 << 20 };
-        let (mut shuffle, records) = (application.shuffle(0, options).await?, random.usize(..800));
+        let is_large = random.u8(..LARGE_ONE_IN) == 0;
+        let (partitions, split_bytes, records) =
+            if is_large { (3, 1 << 30, LARGE_RECORDS) } else { (random.u32(3..200), 1 << 20, random.usize(..800)) };
+        let options = ShuffleOptions { partitions, replicas: random.u8(1..=2), split_bytes };
+        let mut shuffle = application.shuffle(0, options).await?;
         let (mut winners, mut dealt) = (attempts(0..MAPS, 0), vec![Vec::<Record>::new(); MAPS as usize]);
         let (mut due, mut what) = (Vec::from_iter(0..MAPS), "with no rerun");
         // The loser of a race, whose records no reader may see.
@@ -54,6 +59,9 @@ impl Load for Shuffles {
             what = "with reruns";
         }
         shuffle.finalize(&winners).await?;
+        if shuffle.spilled_bytes() > 0 {
+            crate::tally::count("shuffles that spilled");
+        }
         check(&shuffle, &dealt.concat()).await.map(|()| what)
     }
 
