@@ -37,6 +37,10 @@ fn changes_are_atomic_typed_and_ordered_and_ephemeral_values_go_with_their_sessi
         other.close().await;
         assert_eq!(watch.changed().await?.value, None);
 
+        let nodes = control.watch_nodes().changed().await?.children;
+        let listing: serde_json::Value = control.get_json(&nodes[0].path).await?.unwrap().0;
+        assert!(nodes.len() == 1 && listing["address"] == cluster.address(0), "{listing}");
+
         let error = control.set("/big", vec![0; (1 << 20) + 1]).await.unwrap_err();
         assert!(error.message.contains("at most 1 MiB"), "{error}");
         Ok(())

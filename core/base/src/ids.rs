@@ -69,5 +69,5 @@ impl fmt::Display for BlockId {
 
 /// The file that holds part `index` of a job's output. Names sort in the order of the parts.
 pub fn part_name(index: u32) -> String {
-    format!("part-{index:05}")
+    if index < 100_000 { format!("part-{index:05}") } else { format!("part-99999-{index:010}") }
 }

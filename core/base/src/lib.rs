@@ -14,6 +14,7 @@ mod path;
 mod printable;
 pub mod processes;
 mod processor;
+mod shared_sync;
 mod table;
 mod tail;
 
@@ -26,5 +27,6 @@ pub use pages::prefer_huge_pages;
 pub use path::TreePath;
 pub use printable::printable;
 pub use processor::{load_padded, prefetch};
+pub use shared_sync::SharedSync;
 pub use table::Table;
 pub use tail::Tail;

@@ -15,6 +15,7 @@ pub const PACKET_BYTES: usize = 64 * KIB;
 /// The packets that travel in one send, and reach the disk in one write.
 pub const PACKETS_PER_SEND: usize = 16;
 pub const SEND_BYTES: usize = PACKETS_PER_SEND * PACKET_BYTES;
+pub const SEND_DATA_BYTES: usize = PACKETS_PER_SEND * crate::packet::DATA_BYTES;
 
 pub const BLOCK_BYTES_DEFAULT: u64 = 64 * MIB as u64;
 pub const BLOCK_BYTES_MIN: u64 = 64 * KIB as u64;

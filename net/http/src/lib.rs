@@ -104,7 +104,7 @@ impl Ready {
 }
 
 async fn secure(socket: TcpStream, visit: &Visit, tls: Option<Acceptor>) -> Result<Socket> {
-    socket.set_nodelay(true)?;
+    shardmill_shard::keep_lively(&socket)?;
     rustix::net::sockopt::set_tcp_user_timeout(&socket, IDLE_MAX.as_millis() as u32).map_err(std::io::Error::from)?;
     let Some(tls) = tls else { return Ok(Either::Left(socket)) };
     Ok(Either::Right(visit.in_time::<Tokio, _>(tls.accept(socket.compat())).await?.0.compat()))

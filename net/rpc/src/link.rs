@@ -78,6 +78,17 @@ impl<R> Call<R> {
     }
 }
 
+impl<R: IsRequest + Clone> Call<R> {
+    /// For a call that may be repeated. A connection to a machine that has lost its power fails only when it is used.
+    pub async fn exchange_anew(self, link: impl Fn() -> Link) -> Result<Answer<R::Reply>> {
+        let first = link();
+        match first.exchange(self.clone()).await {
+            Err(error) if error.kind == ErrorKind::Unreachable && first.is_closed() => link().exchange(self).await,
+            answer => answer,
+        }
+    }
+}
+
 /// A reply with what travels beside it.
 pub struct Answer<R = wire::Reply> {
     pub reply: R,

@@ -74,6 +74,30 @@ async fn replies_find_their_callers_in_any_order() {
 }
 
 #[tokio::test]
+async fn a_repeatable_call_outlasts_a_connection_that_proves_dead_when_it_is_used() {
+    let keyring = Keyring::random();
+    let (address, mut unanswered) = listen(&keyring).await;
+    let front = tokio::net::TcpListener::bind("127.0.0.1:0").await.unwrap();
+    let (network, known) = (Network::on_tokio(pass(&keyring)), front.local_addr().unwrap().to_string());
+    let relay = async |address: String| {
+        let (mut near, mut far) = (front.accept().await?.0, tokio::net::TcpStream::connect(address).await?);
+        tokio::io::copy_bidirectional(&mut near, &mut far).await
+    };
+    let restarting = async {
+        futures::future::select(Box::pin(relay(address)), unanswered.next()).map(drop).await;
+        let (address, mut calls) = listen(&keyring).await;
+        tokio::spawn(async move { calls.next().await.unwrap().responder.reply(Ok(wire::Usage { cpu_micros: 2 })) });
+        relay(address).await
+    };
+    tokio::select! {
+        answer = Call::from(wire::GetUsage {}).exchange_anew(|| network.control(&known)) => {
+            assert_eq!(answer.unwrap().reply.cpu_micros, 2);
+        }
+        ended = restarting => panic!("the second connection ended: {ended:?}"),
+    }
+}
+
+#[tokio::test]
 async fn a_stream_sends_only_within_its_credit_and_closes_on_drop() {
     let (link, mut calls) = connected().await;
     let write = |bytes| Call::from(wire::WritePackets { offset: 0 }).payload(vec![Bytes::from(vec![7; bytes])]);

@@ -252,7 +252,11 @@ pub fn over_shuffle_quota(application: Token) -> Error {
 
 /// The wall clock, as messages carry it.
 pub fn unix_ms() -> u64 {
-    SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
+    unix_ms_of(SystemTime::now())
+}
+
+pub fn unix_ms_of(time: SystemTime) -> u64 {
+    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis().try_into().unwrap_or(u64::MAX))
 }
 
 impl BlockName {

@@ -21,6 +21,7 @@ mod groups;
 mod hold;
 mod leader;
 mod lock;
+mod secret_file;
 #[cfg(test)]
 #[path = "../../../tests/seeded.rs"]
 mod seeded;
@@ -29,11 +30,12 @@ mod tasks;
 mod values;
 mod watch;
 
-pub use cluster_file::{ClusterFile, parse_secretly, save_secretly};
+pub use cluster_file::ClusterFile;
 pub use control::{Control, FENCE_VARIABLE, inherited_fences, this_host};
 pub use groups::{Assignment, Candidate, Group, GroupView, Member, Owner, Partition, Policy, Server};
 pub use hold::{Hold, boot_clock};
 pub use lock::{Holder, Lock, LockStatus};
+pub use secret_file::{parse_secretly, save_secretly};
 pub use session::{Lease, SessionEvent};
 pub use shardmill_base::{Error, ErrorKind, Result, Token};
 pub use shardmill_rpc::wire::{Change, Value, View};

@@ -4,7 +4,7 @@ use crate::{Client, WriteOptions};
 use bytes::Bytes;
 use futures::future::BoxFuture;
 use futures::{FutureExt, TryFutureExt};
-use shardmill_base::limits::{BLOCK_IDLE_MAX, PACKETS_PER_SEND, SMALL_BLOCK_BYTES_MAX};
+use shardmill_base::limits::{BLOCK_IDLE_MAX, SEND_DATA_BYTES, SMALL_BLOCK_BYTES_MAX};
 use shardmill_base::packet::{self, DATA_BYTES, Hasher};
 use shardmill_base::{Alignment, BlockId, Buffer, Error, ErrorKind, Result, Token};
 use shardmill_chain::Route;
@@ -26,7 +26,6 @@ const TROUBLE_MAX: Duration = Duration::from_secs(120);
 const RETRY_PAUSE: Duration = Duration::from_millis(250);
 /// How often the control plane is asked whether the chain's nodes keep up. It knows sooner than a deadline tells.
 const CHAIN_CHECK_INTERVAL: Duration = Duration::from_secs(1);
-const SEND_DATA_BYTES: usize = PACKETS_PER_SEND * DATA_BYTES;
 
 /// What all the blocks of one writer share.
 pub(crate) struct Target {

@@ -28,6 +28,7 @@ mod nodes;
 mod reader;
 pub mod shuffle;
 mod small_files;
+mod write_options;
 mod writer;
 
 pub use check::{BlockCheck, Checker, FileCheck};
@@ -39,7 +40,8 @@ pub use reader::FileReader;
 pub use shardmill_base::{Alignment, Error, ErrorKind, Result};
 pub use shardmill_rpc::wire::{Entry, Trashed};
 pub use shardmill_session::ClusterFile;
-pub use writer::{BlockWriter, WriteOptions};
+pub use write_options::WriteOptions;
+pub use writer::BlockWriter;
 
 /// Runs `work`, which may call the blocking methods here, on a thread of its own.
 pub async fn unblock<T: Send + 'static>(work: impl FnOnce() -> Result<T> + Send + 'static) -> Result<T> {

@@ -4,7 +4,7 @@ use crate::Client;
 use bytes::Bytes;
 use futures::stream::FuturesUnordered;
 use futures::{Stream, StreamExt, TryStreamExt, stream};
-use shardmill_base::limits::{MIB, PACKETS_PER_SEND, SEND_BYTES};
+use shardmill_base::limits::{MIB, SEND_BYTES, SEND_DATA_BYTES};
 use shardmill_base::packet::{self, DATA_BYTES};
 use shardmill_base::{BlockId, Error, ErrorKind, Result};
 use shardmill_rpc::{Call, wire};
@@ -13,7 +13,7 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 use tokio::task::JoinHandle;
 
-const READ_DATA_BYTES: u64 = (PACKETS_PER_SEND * DATA_BYTES) as u64;
+const READ_DATA_BYTES: u64 = SEND_DATA_BYTES as u64;
 const READ_AHEAD_BYTES_DEFAULT: usize = 16 * MIB;
 /// How long a reader waits for a node that may only be restarting.
 const PATIENCE: Duration = Duration::from_secs(5);

@@ -1,87 +1,18 @@
 //! Cuts a stream of bytes into packets and blocks.
 
-use crate::Client;
 use crate::block_sender::{BlockSender, Target};
+use crate::{Client, WriteOptions};
 use shardmill_base::limits::*;
 use shardmill_base::packet::{self, DATA_BYTES, HEADER_BYTES};
 use shardmill_base::{Alignment, Buffer, ErrorKind, Result, Token};
 use shardmill_rpc::wire;
-use std::time::{SystemTime, UNIX_EPOCH};
 use std::{collections::VecDeque, io::Read, sync::Arc};
 use tokio::sync::mpsc;
 use tokio_util::task::AbortOnDropHandle;
 
 /// The next block starts while the one before it syncs, so the disks never idle.
-const BLOCKS_IN_FLIGHT: usize = 2;
+pub const BLOCKS_IN_FLIGHT: usize = 2;
 const SENDS_QUEUED: usize = 2;
-
-#[derive(Clone, Copy, Debug)]
-pub struct WriteOptions {
-    pub replicas: u8,
-    pub block_bytes: u64,
-    /// Keeps each record within one block.
-    pub alignment: Alignment,
-    /// Whether an existing file is replaced.
-    pub replace: bool,
-    /// Keeps the replicas off the writer's own node, where there are enough others.
-    pub elsewhere: bool,
-    /// By default, the time of the close.
-    pub modified: Option<SystemTime>,
-    /// About the most that the writer holds of bytes not yet synced. An aligned one also holds its longest record.
-    pub memory_bytes: usize,
-}
-
-impl Default for WriteOptions {
-    fn default() -> Self {
-        Self {
-            replicas: REPLICAS_DEFAULT,
-            block_bytes: BLOCK_BYTES_DEFAULT,
-            alignment: Alignment::None,
-            replace: false,
-            elsewhere: false,
-            modified: None,
-            memory_bytes: 64 * MIB,
-        }
-    }
-}
-
-impl WriteOptions {
-    pub fn check(&self) -> Result<()> {
-        if !(BLOCK_BYTES_MIN..=BLOCK_BYTES_MAX).contains(&self.block_bytes) {
-            return Err(ErrorKind::Invalid.because("the block size must be from 64KiB to 1GiB"));
-        }
-        match self.alignment {
-            Alignment::Fixed(width) if u64::from(width.get()) > self.block_bytes => {
-                Err(ErrorKind::Invalid.because("a record must fit in a block; raise --block-size"))
-            }
-            _ => Ok(()),
-        }
-    }
-
-    /// The most bytes of one block that its chain has not yet synced.
-    pub(crate) fn window(&self) -> u64 {
-        (self.memory_bytes / BLOCKS_IN_FLIGHT).max(2 * SEND_BYTES) as u64
-    }
-
-    /// Where a file with these options goes.
-    pub fn destination(&self, path: &str) -> Box<wire::Destination> {
-        let layout = wire::Layout {
-            block_bytes: self.block_bytes as u32,
-            alignment: self.alignment.code(),
-            replicas: self.replicas,
-        };
-        let modified_unix_ms =
-            self.modified.map(|time| time.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis() as u64));
-        Box::new(wire::Destination {
-            path: path.into(),
-            is_directory: false,
-            replace: self.replace,
-            layout,
-            modified_unix_ms,
-            object: None,
-        })
-    }
-}
 
 /// Writes a series of blocks under one lease. Bytes land in their place among the packets, and are not copied again.
 pub struct BlockWriter {
@@ -185,7 +116,7 @@ impl BlockWriter {
     async fn next_packet(&mut self) -> Result<()> {
         self.failure.clone()?;
         if self.position == SEND_BYTES || self.left_in_block() == 0 {
-            self.failure = self.send(self.block_bytes).await;
+            self.send_or_break(self.block_bytes).await;
             self.position = 0;
         }
         let room = DATA_BYTES.min(self.left_in_block() as usize);
@@ -196,6 +127,12 @@ impl BlockWriter {
 
     pub(crate) fn left_in_block(&self) -> u64 {
         self.block_bytes - self.sent - packet::data_length(self.position) as u64
+    }
+
+    /// If the caller stops waiting, the packets are gone, and the buffer holds its last user's bytes.
+    async fn send_or_break(&mut self, capacity: u64) {
+        self.failure = Err(ErrorKind::Cancelled.because("an earlier write did not finish"));
+        self.failure = self.send(capacity).await;
     }
 
     /// Hands the buffered packets over. If they start a block, it gets room for `capacity` bytes.
@@ -241,7 +178,7 @@ impl BlockWriter {
         let buffered = packet::data_length(self.position) as u64;
         if buffered > 0 {
             self.position = packet::framed_length(buffered) as usize;
-            self.failure = self.send(buffered).await;
+            self.send_or_break(buffered).await;
         }
         (self.queue, self.sent, self.position, self.limit) = (None, 0, HEADER_BYTES, PACKET_BYTES);
         self.failure.clone()

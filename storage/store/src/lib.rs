@@ -13,6 +13,7 @@ mod segment_log;
 mod service;
 mod shuffle;
 mod small_blocks;
+mod twins;
 mod volume;
 mod watched_disk;
 

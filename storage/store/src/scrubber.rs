@@ -1,18 +1,15 @@
 //! Reads every replica in turn, so that rot is found while other copies are still good.
 
 use crate::Store;
-use crate::blocks::Blocks;
 use crate::volume::Extent;
-use shardmill_base::limits::{KIB, PACKETS_PER_SEND};
-use shardmill_base::packet::DATA_BYTES;
+use shardmill_base::limits::{KIB, SEND_DATA_BYTES};
 use shardmill_base::{BlockId, Result};
 use shardmill_rpc::wire;
 use shardmill_shard::{Local, Runtime};
-use std::rc::Rc;
 use std::time::{Duration, Instant};
 
 const TICK: Duration = Duration::from_secs(1);
-const READ_BYTES: u64 = (PACKETS_PER_SEND * DATA_BYTES) as u64;
+pub const READ_BYTES: u64 = SEND_DATA_BYTES as u64;
 /// What looking at a block costs, besides its bytes.
 const BLOCK_COST_BYTES: u64 = 4 * KIB as u64;
 
@@ -32,34 +29,6 @@ pub async fn verify(store: &Store, block: BlockId, length: u64, in_background: b
         store.blocks.judge(block, Extent { sound_length: length as u32, ..extent }).await;
     }
     Ok(())
-}
-
-async fn sound_length(block: BlockId, extent: &Extent) -> u32 {
-    for start in (0..u64::from(extent.length)).step_by(READ_BYTES as usize) {
-        if let Err((position, _)) = extent.read(block, start..start + READ_BYTES).await {
-            return position as u32;
-        }
-    }
-    extent.length
-}
-
-/// Keeps the better of each pair of replicas. A crash leaves a pair between a copy's sync and the delete of what it
-/// replaced, and so does a disk that could not log that delete.
-pub async fn choose_among_twins(blocks: Rc<Blocks>) {
-    for (block, mut twin) in blocks.twins.take() {
-        if let Some(mut listed) = blocks.extent(block) {
-            (listed.sound_length, twin.sound_length) =
-                (sound_length(block, &listed).await, sound_length(block, &twin).await);
-            let worth = |extent: &Extent| (extent.sound_length, blocks.volume(extent).takes_blocks());
-            if blocks.extent(block).is_some_and(|current| current.is(&listed)) {
-                if worth(&twin) > worth(&listed) {
-                    std::mem::swap(&mut listed, &mut twin);
-                }
-                blocks.judge(block, listed).await;
-            }
-        }
-        blocks.discard(vec![(block, twin)]).await;
-    }
 }
 
 /// Goes round the blocks once in each `period`, at an even pace.

@@ -5,7 +5,7 @@ use bytes::Bytes;
 use futures::channel::oneshot;
 use futures::lock::Mutex;
 use shardmill_base::limits::{GIB, KIB, MIB, PACKET_BYTES, SECTOR_BYTES};
-use shardmill_base::{ErrorKind, Result, packet};
+use shardmill_base::{ErrorKind, Result, SharedSync, packet};
 use shardmill_shard::{Disk, DiskFile};
 use std::cell::{Cell, RefCell};
 use std::{collections::HashMap, io, ops::Range, rc::Rc};
@@ -52,9 +52,7 @@ pub struct Segment {
     log_length: Mutex<u64>,
     log_is_full: Cell<bool>,
     uncommitted: RefCell<Vec<(Record, oneshot::Sender<Result<Logged>>)>>,
-    /// The number of the last sync of the data that has begun, and of the last that has succeeded.
-    syncs_begun: Cell<u64>,
-    syncs_done: Mutex<u64>,
+    data_sync: SharedSync,
     /// Allocated and not yet claimed.
     spare: RefCell<Range<u64>>,
     /// The blocks here, open ones included.
@@ -108,8 +106,7 @@ impl Segment {
             log_length: Mutex::new(0),
             log_is_full: Cell::new(false),
             uncommitted: RefCell::default(),
-            syncs_begun: Cell::new(0),
-            syncs_done: Mutex::new(0),
+            data_sync: SharedSync::default(),
             spare: RefCell::new(0..0),
             blocks: Cell::new(0),
             unlisted: RefCell::default(),
@@ -249,13 +246,7 @@ impl Segment {
 
     /// Makes the data written so far durable. Those who ask meanwhile share the next sync.
     pub async fn sync_data(&self) -> Result<DataSynced> {
-        let needed = self.syncs_begun.get() + 1;
-        let mut done = self.syncs_done.lock().await;
-        if *done < needed {
-            self.syncs_begun.update(|begun| begun + 1);
-            self.data.sync().await?;
-            *done = self.syncs_begun.get();
-        }
+        self.data_sync.run(async { Ok(self.data.sync().await?) }).await?;
         Ok(DataSynced(()))
     }
 

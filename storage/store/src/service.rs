@@ -4,7 +4,7 @@ use crate::blocks::Blocks;
 use crate::copier::Copier;
 use crate::pacer::Pacer;
 use crate::shuffle::{Limits, Worker};
-use crate::{receiver, scrubber, small_blocks};
+use crate::{receiver, scrubber, small_blocks, twins};
 use futures::channel::mpsc::{UnboundedReceiver, UnboundedSender};
 use futures::{StreamExt, stream};
 use shardmill_base::limits::{HEARTBEAT_INTERVAL, MIB, REPLICAS_DEFAULT, REPLICAS_MAX, SEND_BYTES};
@@ -26,7 +26,7 @@ pub struct Settings {
     pub shards: u16,
     pub keyring: Keyring,
     pub shuffle_bytes: usize,
-    /// For packets on their way in, and as much again for replies on their way out.
+    /// For packets on their way in, up to a fifth more with copies, and as much again for replies on their way out.
     pub transfer_bytes: usize,
     /// How long the scrubber takes over all blocks.
     pub scrub_period: Duration,
@@ -165,7 +165,7 @@ impl Store {
             }
             Order::CloseDisks(closed) => {
                 self.blocks.close_disks(&closed);
-                spawn(scrubber::choose_among_twins(self.blocks.clone()));
+                spawn(twins::choose_among_twins(self.blocks.clone()));
             }
             Order::Reclaim => spawn(self.blocks.clone().reclaim()),
             Order::DropShufflesOf(owner) => self.shuffles.drop_where(|name| name.owner == owner.0),

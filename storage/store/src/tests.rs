@@ -108,7 +108,7 @@ async fn first_loss(failure: io::ErrorKind, sabotage: Sabotage) -> Option<String
             }
             let blocks = open(&disk.after_power_cut(seed)).await.unwrap();
             write(&blocks, 5, 10, drop).await.unwrap();
-            crate::scrubber::choose_among_twins(blocks.clone()).await;
+            crate::twins::choose_among_twins(blocks.clone()).await;
             let copied = DATA_BYTES as u64 + 7;
             if blocks.whole_packets(id(4), copied).is_ok() && !holds(&blocks, 4, copied).await {
                 return Some(format!("a torn copy counts, after {steps} steps, seed {seed}"));
@@ -319,7 +319,7 @@ fn of_two_replicas_that_a_restart_finds_the_sound_one_on_the_sound_disk_stays() 
             disks[1].flip_bit("00000000.blocks", 35);
             let blocks = open_all(&order.map(|index| &disks[index])).await.unwrap();
             blocks.close_disks(&[order[0] as u16]);
-            crate::scrubber::choose_among_twins(blocks.clone()).await;
+            crate::twins::choose_among_twins(blocks.clone()).await;
             assert!(holds(&blocks, 1, 10).await && holds(&blocks, 2, 10).await);
             assert!(holds(&open(&disks[1]).await.unwrap(), 2, 10).await, "the closed disk's was kept");
         }

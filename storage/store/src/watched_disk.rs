@@ -39,7 +39,7 @@ impl Watch {
         recent.max(self.unfinished.borrow().values().next().map(Instant::elapsed)).unwrap_or_default()
     }
 
-    pub fn distrust(&self, cause: impl std::fmt::Display) {
+    fn distrust(&self, cause: impl std::fmt::Display) {
         self.is_distrusted.set(true);
         self.fail(cause);
     }

@@ -72,7 +72,7 @@ impl Run {
 
     /// Makes the next run start at `time` instead of by the schedule, wherever the task is then.
     pub async fn start_next_at(&self, time: SystemTime) -> Result<()> {
-        let unix_ms = time.duration_since(UNIX_EPOCH).map_or(0, |it| it.as_millis().try_into().unwrap_or(u64::MAX));
+        let unix_ms = shardmill_rpc::wire::unix_ms_of(time);
         let progress = Progress { last_slot_unix_ms: Some(self.slot_unix_ms), next_start_unix_ms: Some(unix_ms) };
         self.control.set_json(&self.path, &progress).await.map(drop)
     }

@@ -2,14 +2,13 @@
 
 use super::{Scratch, Staging};
 use crate::unblock;
-use shardmill_base::{Context, Result};
-use std::cell::{Cell, RefCell};
+use shardmill_base::{Context, Error, Result, SharedSync};
+use std::cell::{OnceCell, RefCell};
 use std::collections::HashMap;
 use std::fs::File;
 use std::io::Write;
 use std::os::unix::fs::MetadataExt;
 use std::{path::Path, rc::Rc, sync::Arc, time::SystemTime};
-use tokio::sync::Mutex;
 
 /// ext4, XFS, Btrfs, ZFS, overlayfs and tmpfs. On others, such as FUSE, `syncfs` may do nothing.
 const SYNCED_WHOLE: [u32; 6] = [0xef53, 0x5846_5342, 0x9123_683e, 0x2fc1_2fc1, 0x794c_7630, 0x0102_1994];
@@ -20,25 +19,20 @@ pub struct SmallOutputs(RefCell<HashMap<u64, Rc<FileSystem>>>);
 struct FileSystem {
     /// It was opened before the first write, and so hears of every error since.
     handle: Arc<File>,
-    syncs_begun: Cell<u64>,
-    /// The number of the last sync that has ended. A failure is kept, since the kernel tells of it only once.
-    synced: Mutex<Result<u64>>,
+    syncs: SharedSync,
+    /// The kernel tells of it only once.
+    failure: OnceCell<Error>,
 }
 
 impl FileSystem {
-    /// Those who ask meanwhile share the next.
     async fn sync(&self) -> Result<()> {
-        let needed = self.syncs_begun.get() + 1;
-        let mut synced = self.synced.lock().await;
-        if synced.clone()? < needed {
-            // Lets those who are ready join it.
-            tokio::task::yield_now().await;
-            self.syncs_begun.update(|begun| begun + 1);
-            let (handle, number) = (self.handle.clone(), self.syncs_begun.get());
-            *synced =
-                unblock(move || Ok(rustix::fs::syncfs(&handle).map(|()| number).map_err(std::io::Error::from)?)).await;
-        }
-        synced.clone().map(drop)
+        let sync = async {
+            self.failure.get().cloned().map_or(Ok(()), Err)?;
+            let handle = self.handle.clone();
+            let synced = unblock(move || Ok(rustix::fs::syncfs(&handle).map_err(std::io::Error::from)?)).await;
+            synced.map_err(|error| self.failure.get_or_init(|| error).clone())
+        };
+        self.syncs.run(sync).await
     }
 }
 
@@ -54,7 +48,7 @@ impl SmallOutputs {
             return Ok(found.clone());
         }
         let handle = File::open(scratch.path())?.into();
-        let new = Rc::new(FileSystem { handle, syncs_begun: Cell::new(0), synced: Mutex::new(Ok(0)) });
+        let new = Rc::new(FileSystem { handle, syncs: SharedSync::default(), failure: OnceCell::new() });
         known.insert(device, new.clone());
         Ok(new)
     }

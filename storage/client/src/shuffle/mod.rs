@@ -126,19 +126,13 @@ impl Shuffle {
         self.link(worker).exchange(call).await.map_err(|error| error.blame(self.node(worker)))
     }
 
-    /// For a call that may be repeated. A connection to a machine that has lost its power fails only when it is used.
     async fn call_anew<R: IsRequest + Clone>(
         &self,
         worker: usize,
         link: impl Fn() -> Link,
         call: Call<R>,
     ) -> Result<Answer<R::Reply>> {
-        let first = link();
-        let answer = match first.exchange(call.clone()).await {
-            Err(error) if error.kind == ErrorKind::Unreachable && first.is_closed() => link().exchange(call).await,
-            answer => answer,
-        };
-        answer.map_err(|error| error.blame(self.node(worker)))
+        call.exchange_anew(link).await.map_err(|error| error.blame(self.node(worker)))
     }
 
     /// Frees the shuffle's memory and disk now, and not when its application ends.

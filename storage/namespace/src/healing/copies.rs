@@ -87,6 +87,7 @@ impl Healer {
     fn plan_copy(&mut self, block: BlockId, class: Class, standing: &Standing) {
         let Self { sites, copies, random, moves, .. } = self;
         let Standing { length, wanted, ref replicas, ref sources, .. } = *standing;
+        // Most calls end here, and so are spared a look at every node.
         if sources.iter().all(|source| copies.sending_bytes(source.node) >= QUEUED_BYTES_MAX) {
             return;
         }

@@ -30,7 +30,7 @@ impl Tree {
         for (depth, directory) in spot.parents.iter().chain(own).enumerate() {
             let Some(quota) = directory.quota_bytes else { continue };
             let (ancestor, used) = (path.ancestor(depth), directory.contents.stored_bytes);
-            let within = freed.iter().filter(|(freed, _)| freed.names().starts_with(ancestor.names()));
+            let within = freed.iter().filter(|(freed, _)| freed.is_within(&ancestor));
             let growth = added.saturating_sub(within.map(|(_, bytes)| bytes).sum());
             if growth > 0 && used.saturating_add(growth) > quota {
                 let [growth, used, quota] = [growth, used, quota].map(ByteSize);
@@ -137,7 +137,7 @@ impl Tree {
         if from == to {
             return Ok(());
         }
-        if to.names().starts_with(from.names()) {
+        if to.is_within(from) {
             return Err(ErrorKind::Invalid.because(format!("{from} cannot move into itself")));
         }
         self.check_move(&inode, Some(from), to, replace)?;

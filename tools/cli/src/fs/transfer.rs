@@ -12,7 +12,7 @@ use shardmill_sdk::terminal::{Terminal, rate};
 use std::cell::{Cell, RefCell};
 use std::io::{BufRead, BufReader, Write};
 use std::path::Path;
-use std::time::{Instant, SystemTime, UNIX_EPOCH};
+use std::time::Instant;
 
 /// For all the files that are on their way at once.
 const MEMORY_BYTES: usize = 192 * MIB;
@@ -48,10 +48,6 @@ pub struct Transfer {
     failures: Cell<u64>,
     /// The first, which is the command's own message unless another follows.
     failure: RefCell<Option<Error>>,
-}
-
-fn unix_ms(time: SystemTime) -> u64 {
-    time.duration_since(UNIX_EPOCH).map_or(0, |since| since.as_millis() as u64)
 }
 
 fn crc_of(path: &Path) -> Result<u32> {
@@ -113,7 +109,7 @@ impl Transfer {
         };
         // Earlier times are all stored as zero.
         if self.replace == Replace::IfTimeDiffers && entry.modified_unix_ms > 0 {
-            return Ok(unix_ms(about.modified()?) == entry.modified_unix_ms);
+            return Ok(shardmill_rpc::wire::unix_ms_of(about.modified()?) == entry.modified_unix_ms);
         }
         let (path, _permit) = (local.to_owned(), self.reserve(entry.length).await);
         Ok(unblock(move || crc_of(&path)).await.context(|| format!("cannot read {}", local.display()))? == entry.crc)
