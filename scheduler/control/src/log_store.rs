@@ -137,8 +137,11 @@ fn write_frame(log: &Mutex<Log>, journal: &mut Journal) -> io::Result<()> {
     }
     let spent = journal.let_go_before(log.frames[0].1.segment);
     if !spent.is_empty() {
-        // Freeing a long log's space would hold up the entries behind it.
-        std::thread::spawn(|| spent.into_iter().for_each(|path| drop(std::fs::remove_file(path))));
+        // The names go now, so that whoever opens the log next finds none vanishing. The space goes with the last
+        // handle, and freeing it would hold up the entries behind it.
+        let unlink = |path| (std::fs::File::open(&path), std::fs::remove_file(&path));
+        let handles = Vec::from_iter(spent.into_iter().map(unlink));
+        std::thread::spawn(|| drop(handles));
     }
     Ok(())
 }
