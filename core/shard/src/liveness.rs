@@ -1,7 +1,8 @@
 //! TCP's settings for a peer that may vanish without a word, as in a power cut.
 
-use rustix::net::sockopt;
+use rustix::net::{getpeername, sockopt};
 use std::io;
+use std::net::SocketAddr;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::time::Duration;
 
@@ -21,6 +22,15 @@ pub fn keep_lively(socket: &impl AsRawFd) -> io::Result<()> {
     sockopt::set_tcp_keepidle(socket, QUIET_BEFORE_PROBES)?;
     sockopt::set_tcp_keepintvl(socket, PROBE_INTERVAL)?;
     sockopt::set_tcp_user_timeout(socket, SILENCE_MAX.as_millis() as u32)?;
+    if getpeername(socket)
+        .ok()
+        .flatten()
+        .and_then(|it| SocketAddr::try_from(it).ok())
+        .is_some_and(|it| it.ip().is_loopback())
+    {
+        // There is no congestion here, and BBR, where it is the default, would pay for a timer between bursts.
+        let _ = sockopt::set_tcp_congestion(socket, "reno");
+    }
     let (pause, length) = (std::ptr::from_ref(&RESEND_PAUSE_MS_MAX).cast(), size_of::<libc::c_int>() as _);
     // SAFETY: `pause` points at an int. Linux before 6.15 refuses the option, which only makes recovery slower.
     unsafe { libc::setsockopt(socket.as_raw_fd(), libc::IPPROTO_TCP, TCP_RTO_MAX_MS, pause, length) };
