@@ -259,14 +259,19 @@ fn a_delete_on_a_full_disk_is_logged_later_and_does_not_fail_the_disk() {
 }
 
 #[test]
-fn a_disk_whose_sync_failed_once_takes_no_more_writes() {
+fn a_disk_whose_write_or_sync_failed_once_takes_no_more_writes() {
     on_a_shard(async || {
-        let disk = SimulatedDisk::default();
-        let blocks = open(&disk).await.unwrap();
-        let failed = write(&blocks, 1, DATA_BYTES + 1, |_| disk.fail_after(1, io::ErrorKind::Other)).await;
-        disk.heal();
-        assert!(failed.is_err() && holds(&blocks, 1, DATA_BYTES as u64).await);
-        assert!(write(&blocks, 2, 10, drop).await.unwrap_err().message.contains("a sync failed"));
+        let mut refusals = Vec::new();
+        // The data and the log are each written and synced.
+        for operations in 0..4 {
+            let disk = SimulatedDisk::default();
+            let blocks = open(&disk).await.unwrap();
+            let failed = write(&blocks, 1, DATA_BYTES + 1, |_| disk.fail_after(operations, io::ErrorKind::Other)).await;
+            disk.heal();
+            assert!(failed.is_err() && holds(&blocks, 1, DATA_BYTES as u64).await);
+            refusals.push(write(&blocks, 2, 10, drop).await.unwrap_err().message);
+        }
+        assert!(refusals.iter().any(|it| it.contains("a sync failed")), "{refusals:?}");
     });
 }
 
