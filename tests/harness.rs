@@ -1,6 +1,6 @@
 //! A working directory to run commands in, and clusters of real processes inside it.
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, WaitId, WaitIdOptions, kill_process, waitid};
 use serde_json::Value;
 use shardmill_base::processes::children;
 use shardmill_session::ClusterFile;
@@ -37,7 +37,12 @@ impl Process {
     }
 
     pub fn signal(&self, signal: Signal) {
-        kill_process(Pid::from_child(&self.0), signal).unwrap();
+        let pid = Pid::from_child(&self.0);
+        kill_process(pid, signal).unwrap();
+        // On a busy machine its other threads run on, until the one that was picked has taken the signal.
+        if signal == Signal::STOP {
+            waitid(WaitId::Pid(pid), WaitIdOptions::STOPPED | WaitIdOptions::EXITED | WaitIdOptions::NOWAIT).unwrap();
+        }
     }
 
     /// Closes its standard input, and checks that it succeeds.

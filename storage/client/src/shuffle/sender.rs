@@ -167,11 +167,7 @@ impl Sender {
         let commit = async |(worker, totals, void): (usize, Totals, Vec<u32>), insists| {
             let commit =
                 self.shuffle.granted(wire::CommitMap { shuffle, writer, tally: totals.into(), void, workers, insists });
-            match self.shuffle.call(worker, commit.clone()).await {
-                // The connection may only have been an old one.
-                Err(error) if error.kind == ErrorKind::Unreachable => self.shuffle.call(worker, commit).await.map(drop),
-                committed => committed.map(drop),
-            }
+            self.shuffle.call_anew(worker, || self.shuffle.link(worker), commit).await.map(drop)
         };
         if !used.is_empty() {
             return try_join_all(used.into_iter().map(|it| commit(it, true))).await.map(drop);
