@@ -19091,7 +19091,7 @@ impl<'a> Status<'a> {
     // which contains a valid value in this slot
     unsafe { self._tab.get::<u64>(Status::VT_RUNNING_JOBS, Some(0)).unwrap()}
   }
-  /// Sessions included.
+  /// Those that are held under sessions.
   #[inline]
   pub fn leases(&self) -> u64 {
     // Safety:

@@ -25,7 +25,7 @@ pub fn of(state: &State, soft: &SoftState) -> wire::Status {
         blocks_quarantined: health.quarantined,
         trash_bytes: state.tree.trash_bytes(),
         refusals: soft.refusals.values().map(|(_, reason)| reason.clone()).collect(),
-        leases: state.leases.held().count() as u64,
+        leases: (state.leases.held().count() - state.leases.sessions().count()) as u64,
         running_jobs: state.jobs.running_count(),
     }
 }
