@@ -111,7 +111,8 @@ pub async fn emptied(site: &Site, first: &[Footprint]) -> Footprint {
         require(status.notes().is_empty(), status.notes().join("; "))?;
         require(status.running_jobs == 0, "jobs are still running")?;
         require(status.files + status.blocks == 0, format!("{} blocks are referred to", status.blocks))?;
-        require(status.leases == 0, format!("{} leases are held", status.leases))?;
+        // Each node's listing is one.
+        require(status.leases == NODES as u64, format!("{} leases are held", status.leases))?;
         let shuffles = run("./shardmill shuffle list --json").await;
         require(shuffles == "[]", format!("left over: {shuffles}"))?;
         let files = attempt("find disk-?/data -path '*/blocks/*' -o -name 'partial-*' -o -path '*/hosts/*'").await?;
