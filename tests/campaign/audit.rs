@@ -11,7 +11,8 @@ use std::{fmt, fs};
 /// It covers a session's term, a dead connection's, and the minute after which an idle node frees its buffers.
 const PATIENCE: Duration = Duration::from_secs(150);
 /// For the connections between nodes, which open on first use and stay.
-const DESCRIPTORS_GROWTH_MAX: usize = 64;
+const DESCRIPTORS_GROWTH_MAX: usize = 96;
+/// A node may have restarted with a second shard.
 const THREADS_GROWTH_MAX: usize = 8;
 const MEMORY_GROWTH_MIB_MAX: u64 = 96;
 
@@ -65,8 +66,11 @@ pub fn footprints(site: &Site) -> Vec<Footprint> {
 
 impl Footprint {
     fn of(pid: u32) -> Self {
-        let count = |what| fs::read_dir(format!("/proc/{pid}/{what}")).unwrap().count();
-        Self { descriptors: count("fd"), threads: count("task"), memory_mib: resident_mib(pid) }
+        let list = |what| fs::read_dir(format!("/proc/{pid}/{what}")).unwrap().flatten();
+        let names = list("task").flat_map(|thread| fs::read_to_string(thread.path().join("comm")));
+        // These pools stay as large as they have ever had to be.
+        let threads = names.filter(|name| !name.starts_with("blocking") && !name.starts_with("iou-wrk")).count();
+        Self { descriptors: list("fd").count(), threads, memory_mib: resident_mib(pid) }
     }
 
     fn is_near(&self, first: &Self) -> bool {
