@@ -22,12 +22,8 @@ pub fn keep_lively(socket: &impl AsRawFd) -> io::Result<()> {
     sockopt::set_tcp_keepidle(socket, QUIET_BEFORE_PROBES)?;
     sockopt::set_tcp_keepintvl(socket, PROBE_INTERVAL)?;
     sockopt::set_tcp_user_timeout(socket, SILENCE_MAX.as_millis() as u32)?;
-    if getpeername(socket)
-        .ok()
-        .flatten()
-        .and_then(|it| SocketAddr::try_from(it).ok())
-        .is_some_and(|it| it.ip().is_loopback())
-    {
+    let peer = getpeername(socket).ok().flatten().and_then(|it| SocketAddr::try_from(it).ok());
+    if peer.is_some_and(|it| it.ip().is_loopback()) {
         // There is no congestion here, and BBR, where it is the default, would pay for a timer between bursts.
         let _ = sockopt::set_tcp_congestion(socket, "reno");
     }

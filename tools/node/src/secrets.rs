@@ -4,7 +4,7 @@ use shardmill_base::{Context, ErrorKind, Result};
 use shardmill_rpc::{Generations, Keyring};
 use shardmill_session::{ClusterFile, parse_secretly, save_secretly};
 use std::path::{Path, PathBuf};
-use std::{fs, io, sync::Mutex};
+use std::{fs, sync::Mutex};
 
 const FILE: &str = "secrets.toml";
 
@@ -17,14 +17,15 @@ pub struct Secrets {
 /// The cluster file's secrets, or later ones that a rotation has left in one of `directories`.
 pub fn latest_secrets(cluster: &ClusterFile, directories: &[PathBuf]) -> Result<Generations> {
     let mut latest = cluster.secrets()?.clone();
-    on_any(directories, |file| {
-        match fs::read_to_string(file) {
-            Err(absent) if absent.kind() == io::ErrorKind::NotFound => {}
-            text => latest = latest.clone().later_of(parse_secretly(&text?)?)?,
-        }
+    on_any(&holders(directories), |file| {
+        latest = latest.clone().later_of(parse_secretly(&fs::read_to_string(file)?)?)?;
         Ok(())
     })?;
     Ok(latest)
+}
+
+fn holders(directories: &[PathBuf]) -> Vec<PathBuf> {
+    directories.iter().filter(|it| it.join(FILE).exists()).cloned().collect()
 }
 
 /// Does `work` to each directory's copy, and fails only if it fails for all.
@@ -48,7 +49,7 @@ impl Secrets {
     pub fn open(cluster: &ClusterFile, directories: Vec<PathBuf>) -> Result<Self> {
         let latest = latest_secrets(cluster, &directories)?;
         // A new disk gets its copy. A node whose disks are full still starts.
-        if directories.iter().any(|it| it.join(FILE).exists()) {
+        if !holders(&directories).is_empty() {
             save(&latest, &directories).unwrap_or_else(|error| tracing::warn!(%error, "cannot save the secrets"));
         }
         Ok(Self { keyring: Keyring::new(latest), directories: Mutex::new(directories) })
@@ -77,7 +78,7 @@ mod tests {
         open(&[0, 1]).unwrap().take(&toml::to_string(&rotated).unwrap()).unwrap();
 
         fs::write(disks[0].path().join(FILE), "damaged").unwrap();
-        assert!(open(&[0]).is_err());
+        assert!(open(&[0, 2]).is_err());
         for used in [&[0, 1][..], &[0, 2], &[2]] {
             assert_eq!(open(used).unwrap().keyring.generations().number(), rotated.number());
         }
